@@ -9,7 +9,10 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let public = protox::compile(["gpulease/v1/broker.proto", "gpulease/v1/agent.proto"], ["proto"])?;
     std::fs::write(out.join("broker.descriptor"), prost::Message::encode_to_vec(&public))?;
     // Not exhaustive, so that a new field or value breaks no program that uses the library.
-    tonic_prost_build::configure().type_attribute(".", "#[non_exhaustive]").compile_fds(public)?;
+    tonic_prost_build::configure()
+        .btree_map(".gpulease.v1.Node")
+        .type_attribute(".", "#[non_exhaustive]")
+        .compile_fds(public)?;
 
     let peer = protox::compile(["gpulease/peer/v1/peer.proto"], ["proto"])?;
     tonic_prost_build::configure().bytes(".").compile_fds(peer)?;

@@ -20,6 +20,9 @@ pub struct Args {
     /// Only this node
     #[arg(long, value_name = "NAME")]
     node: Option<String>,
+    /// Only nodes that have one value of this label, such as rack
+    #[arg(long, value_name = "LABEL")]
+    within: Option<String>,
     /// CPUs on each node
     #[arg(long, value_name = "N", allow_hyphen_values = true)]
     cpus: Option<String>,
@@ -94,6 +97,7 @@ impl Args {
             gpu_memory_mib: size("gpu-memory", &self.gpu_memory)?,
             nodes: read("nodes", &self.nodes, whole(limits::NODES_PER_LEASE, 1))?,
             node: self.node.clone(),
+            within: self.within.clone(),
             cpu_milli: read("cpus", &self.cpus, amounts::cpus)?.map(|cpus| cpus.0),
             memory_mib: size("memory", &self.memory)?,
             models: self.model.clone(),

@@ -112,8 +112,15 @@ mod tests {
     fn busy() -> Ledger {
         let kind = GpuKind { model: "T4".into(), memory: Mib(16), capability: None };
         let gpus = vec![Gpu { uuid: "GPU-a".into(), index: 0, kind, wiring: None, fault: None }];
-        let node =
-            Node { name: "n".into(), cpus: MilliCpus(0), memory: Mib(0), gpus, simulated: true, host: None };
+        let node = Node {
+            name: "n".into(),
+            cpus: MilliCpus(0),
+            memory: Mib(0),
+            gpus,
+            simulated: true,
+            host: None,
+            labels: Default::default(),
+        };
         let shape = Shape { nodes: 1, gpus: GpuNeed::Whole(1), ..Shape::default() };
         let slices = vec![Room::of(&node).fit(&node, &shape).unwrap()];
         let request = Request {

@@ -54,6 +54,10 @@ pub const ERRANDS_PER_NODE: usize = 512;
 pub const ERRAND_BYTES: usize = 256 << 10;
 pub const ERRAND_WAIT: Span = Span::secs(5);
 
+pub const LABELS_PER_NODE: usize = 8;
+/// Of a label's key, and of its value.
+pub const LABEL_BYTES: usize = 63;
+
 pub const CREDENTIALS: usize = 100_000;
 pub const POLICY_USERS: usize = 4_096;
 

@@ -1,5 +1,6 @@
 //! Machines and their GPUs.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use minicbor::{Decode, Encode};
@@ -22,6 +23,10 @@ pub struct Node {
     /// Set if an agent runs the node.
     #[n(5)]
     pub host: Option<Host>,
+    /// Where it stands, such as `rack` = `r1`.
+    #[n(6)]
+    #[cbor(default)]
+    pub labels: BTreeMap<Name, Name>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]

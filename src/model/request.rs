@@ -48,6 +48,9 @@ pub struct Shape {
     /// Set for a job, which needs an agent that can run it under this account.
     #[n(9)]
     pub run_as: Option<Name>,
+    /// A label that all of its nodes must have, with one value.
+    #[n(10)]
+    pub within: Option<Name>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]

@@ -9,6 +9,7 @@
 
 mod capacity;
 mod explain;
+mod pack;
 mod place;
 mod preempt;
 mod room_index;
@@ -22,7 +23,7 @@ use std::sync::Arc;
 
 use capacity::Capacity;
 pub use explain::{Obstacle, view};
-use room_index::FreeIndex;
+use pack::Free;
 use tiers::TierIndex;
 use waiters::Waiters;
 
@@ -38,7 +39,7 @@ pub struct Planner {
     commands: Vec<Command>,
     spent: usize,
     capacity: Capacity,
-    free: FreeIndex,
+    free: Free,
     tiers: TierIndex,
     waiters: Waiters,
     pass: Pass,
@@ -61,7 +62,7 @@ impl Planner {
             commands: Vec::new(),
             spent: 0,
             capacity: Capacity::default(),
-            free: FreeIndex::default(),
+            free: Free::default(),
             tiers: TierIndex::default(),
             waiters: Waiters::default(),
             pass: Pass::Due,
@@ -178,8 +179,9 @@ impl Planner {
     /// Free slices for a new request.
     pub fn place(&mut self, user: &Name, request: &Request) -> Result<Vec<Slice>, Obstacle> {
         self.spent += 1;
+        self.free.observe(&request.shape);
         self.free.refresh(&self.ledger);
-        place::place(&self.ledger, self.free.index(), &Seeker::new(&self.ledger, user, request, None))
+        place::place(&self.ledger, &self.free, &Seeker::new(&self.ledger, user, request, None))
     }
 
     /// Refuses a request that could not be granted even if nobody else held anything.
@@ -209,7 +211,7 @@ impl Planner {
         self.spent += 1;
         share::check_throttle(&self.ledger, lease)?;
         self.free.refresh(&self.ledger);
-        let slices = place::place(&self.ledger, self.free.index(), &Seeker::of(&self.ledger, lease))?;
+        let slices = place::place(&self.ledger, &self.free, &Seeker::of(&self.ledger, lease))?;
         self.decide(Command::Grant { lease: lease.id, slices });
         Ok(())
     }
@@ -242,7 +244,7 @@ impl Planner {
 
     /// How many index entries the searches have looked at so far.
     pub fn probes(&self) -> u64 {
-        self.free.index().probes() + self.tiers.probes()
+        self.free.probes() + self.tiers.probes()
     }
 
     /// Recounts every index, the ledger's too.
@@ -255,7 +257,7 @@ impl Planner {
         }
         let comparisons = [
             ("node shapes", self.capacity == recount.capacity),
-            ("free room", self.free == recount.free),
+            ("free room", self.free.same_as(&recount.free)),
             ("room by priority", self.tiers == recount.tiers),
             ("waiters", self.waiters == recount.waiters),
         ];

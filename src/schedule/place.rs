@@ -1,12 +1,12 @@
 //! Finds room that is free now.
 
-use super::room_index::RoomIndex;
+use super::pack::Free;
 use super::{Obstacle, Seeker, share};
-use crate::ledger::Ledger;
+use crate::ledger::{Ledger, NodeState};
 use crate::model::{Name, Slice};
 
 /// The tightest free slices for `seeker`.
-pub fn place(ledger: &Ledger, free: &RoomIndex, seeker: &Seeker<'_>) -> Result<Vec<Slice>, Obstacle> {
+pub fn place(ledger: &Ledger, free: &Free, seeker: &Seeker<'_>) -> Result<Vec<Slice>, Obstacle> {
     let shape = &seeker.request.shape;
     let claimed = seeker.claimant.map_or(&[][..], |lease| lease.slices());
     let is_ready = |slice: &Slice| {
@@ -20,25 +20,22 @@ pub fn place(ledger: &Ledger, free: &RoomIndex, seeker: &Seeker<'_>) -> Result<V
     share::check(ledger, seeker, shape.least_gpus())?;
 
     let mut obstacle = Obstacle::NoRoom;
-    let mut fit = |name: &Name| {
-        let state = ledger.node(name).filter(|state| !seeker.would_crowd(ledger, state))?;
-        let slice = ledger.free(state, seeker.claimant_id()).fit(&state.node, shape)?;
-        if seeker.avoids(ledger, state) {
-            obstacle = Obstacle::Spread;
+    let room_on = |state: &NodeState| {
+        if seeker.would_crowd(ledger, state) {
             return None;
         }
-        Some(slice)
+        let room = ledger.free(state, seeker.claimant_id());
+        if seeker.avoids(ledger, state) {
+            if room.can_fit(&state.node, shape) {
+                obstacle = Obstacle::Spread;
+            }
+            return None;
+        }
+        Some(room)
     };
-    // The index counts a claimant's own room as taken, so its nodes are tried by name.
-    let mut slices: Vec<Slice> = claimed.iter().filter_map(|slice| fit(&slice.node)).collect();
-    let missing = shape.nodes as usize - slices.len();
-    if missing > 0 {
-        let is_claimed = |name: &Name| claimed.iter().any(|slice| slice.node == *name);
-        slices.extend(free.search(shape, missing, |name| if is_claimed(name) { None } else { fit(name) }));
-    }
-    if slices.len() < shape.nodes as usize {
-        return Err(obstacle);
-    }
+    let levels = ["block", "rack", "zone"].map(Name::from);
+    let first: Vec<_> = claimed.iter().map(|slice| &slice.node).collect();
+    let slices = free.choose(ledger, shape, &levels, &first, room_on).ok_or(obstacle)?;
     share::check(ledger, seeker, Slice::total_gpus(&slices))?;
     Ok(slices)
 }

@@ -5,8 +5,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
-use super::Stale;
-use crate::ledger::Ledger;
 use crate::model::{GpuKind, GpuNeed, Hosting, Name, Node, Ppm, Room, Shape};
 
 /// Sorted so that the first entry that is large enough is the tightest fit.
@@ -160,33 +158,5 @@ impl RoomIndex {
                 return;
             }
         }
-    }
-}
-
-/// The room that is free now, brought up to date only when it is needed.
-#[derive(Debug, Default, PartialEq)]
-pub struct FreeIndex {
-    index: RoomIndex,
-    entries: BTreeMap<Name, Entries>,
-    stale: Stale,
-}
-
-impl FreeIndex {
-    pub fn touch(&mut self, node: &Name) {
-        self.stale.insert(node.clone());
-    }
-
-    pub fn refresh(&mut self, ledger: &Ledger) {
-        while let Some(name) = self.stale.pop_first() {
-            self.entries.remove(&name).iter().for_each(|old| self.index.remove(old));
-            let Some(state) = ledger.node(&name) else { continue };
-            let entries = Entries::new(&state.node, &ledger.free(state, None));
-            self.index.insert(&entries);
-            self.entries.insert(name, entries);
-        }
-    }
-
-    pub fn index(&self) -> &RoomIndex {
-        &self.index
     }
 }

@@ -1,5 +1,7 @@
 //! Nodes and their GPUs.
 
+use std::collections::BTreeMap;
+
 use super::{api, cpus, gpu_memory, memory, within};
 use crate::model::{
     Capability, Gpu, GpuKind, Host, Invalid, Lease, Name, Node, Ppm, Room, Session, Wiring, limits,
@@ -14,6 +16,36 @@ pub(super) fn identifier(field: &str, text: &str) -> Result<Name, Invalid> {
         true => Err(Invalid::value(field, text, "must have no comma or slash")),
         false => Ok(name),
     }
+}
+
+/// The key of a node label. Letter case does not count.
+pub fn label_key(field: &str, text: &str) -> Result<Name, Invalid> {
+    let key = text.trim().to_ascii_lowercase();
+    Name::parse(field, &key)?;
+    within(&format!("the length of {field}"), key.len(), 1, limits::LABEL_BYTES)?;
+    match key.chars().all(|c| c.is_ascii_alphanumeric() || "-_./".contains(c)) {
+        true => Ok(key.as_str().into()),
+        false => {
+            Err(Invalid::value(field, text, "must be a label's key, such as rack: letters, digits and -_./"))
+        }
+    }
+}
+
+pub fn labels_from<'a>(
+    sent: impl IntoIterator<Item = (&'a String, &'a String)>,
+) -> Result<BTreeMap<Name, Name>, Invalid> {
+    let mut labels = BTreeMap::new();
+    for (key, value) in sent {
+        let key = label_key("label", key)?;
+        let field = format!("label {key}");
+        let value = Name::parse(&field, value.trim())?;
+        within(&format!("the length of {field}"), value.len(), 1, limits::LABEL_BYTES)?;
+        if labels.insert(key, value).is_some() {
+            return Err(Invalid::new(&field, "is given twice; keep one"));
+        }
+    }
+    within("the number of labels", labels.len(), 0, limits::LABELS_PER_NODE)?;
+    Ok(labels)
 }
 
 pub fn node_from(node: &api::Node) -> Result<Node, Invalid> {
@@ -31,6 +63,7 @@ pub fn node_from(node: &api::Node) -> Result<Node, Invalid> {
         gpus,
         simulated: node.simulated,
         host: None,
+        labels: labels_from(&node.labels)?,
     })
 }
 
@@ -129,5 +162,6 @@ pub fn node_to<'a>(
         free_cpu_milli: free.cpu_milli as u64,
         free_memory_mib: free.memory_mib as u64,
         leases,
+        labels: node.labels.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect(),
     }
 }

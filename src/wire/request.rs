@@ -2,6 +2,7 @@
 
 use ring::digest::{SHA256, digest};
 
+use super::fleet::label_key;
 use super::{api, as_float, cpus, fraction, gpu_memory, memory, term, within};
 use crate::model::{Ask, Capability, GpuNeed, Invalid, Name, Request, RequestKey, Shape, Span, limits};
 
@@ -40,6 +41,7 @@ fn shape_from(request: &api::Request) -> Result<Shape, Invalid> {
         min_capability: capability("min-capability", &request.min_capability)?,
         max_capability: capability("max-capability", &request.max_capability)?,
         run_as: None,
+        within: request.within.as_deref().map(|key| label_key("within", key)).transpose()?,
     };
     if shape.gpus == GpuNeed::None && shape.cpus.0 == 0 && shape.memory.0 == 0 {
         return Err(Invalid::new(
@@ -99,6 +101,7 @@ pub(super) fn request_to(request: &Request, grace: Span) -> api::Request {
         ttl_ms: Some(request.ttl.as_millis()),
         grace_ms: Some(grace.as_millis()),
         time_limit_ms: request.time_limit.map(Span::as_millis),
+        within: shape.within.as_ref().map(Name::to_string),
         spread: request.spread,
         name: request.name.as_ref().map(Name::to_string),
     }

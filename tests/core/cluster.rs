@@ -115,7 +115,15 @@ pub fn node(name: &str, models: &[&str]) -> Node {
         fault: None,
     };
     let gpus = (0..).zip(models).map(gpu).collect();
-    Node { name: name.into(), cpus: MilliCpus(8_000), memory: Mib(1_024), gpus, simulated: true, host: None }
+    Node {
+        name: name.into(),
+        cpus: MilliCpus(8_000),
+        memory: Mib(1_024),
+        gpus,
+        simulated: true,
+        host: None,
+        labels: Default::default(),
+    }
 }
 
 pub fn request(gpus: u32, priority: Priority) -> Request {

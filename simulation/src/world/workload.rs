@@ -31,7 +31,15 @@ impl Fleet {
                 fault: None,
             };
             let (name, gpus) = (node.to_string().as_str().into(), (0..self.gpus_per_node).map(gpu).collect());
-            Node { name, cpus: MilliCpus(CPU_MILLI), memory: Mib(0), gpus, simulated: true, host: None }
+            Node {
+                name,
+                cpus: MilliCpus(CPU_MILLI),
+                memory: Mib(0),
+                gpus,
+                simulated: true,
+                host: None,
+                labels: Default::default(),
+            }
         });
         nodes.collect()
     }
