@@ -11,7 +11,7 @@ pub(super) fn acquire(planner: &mut Planner, caller: &Caller, ask: Ask) -> Answe
         apply(planner, Command::Submit { user: caller.user.clone(), request: ask.request, key: ask.key })?;
         let lease = planner.ledger().last_lease_id();
         match slices {
-            Some(slices) => drop(planner.decide(Command::Grant { lease, slices })),
+            Some(slices) => drop(planner.decide(Command::grant(lease, slices))),
             None => planner.advance(lease),
         }
         Ok(lease)

@@ -67,6 +67,7 @@ impl Ledger {
         let changed: Vec<_> = nodes.iter().filter(|node| !self.has_node(node)).collect();
         // All first, since a GPU may move from one to another.
         for node in &changed {
+            self.drop_claims(&node.name, effects);
             self.erase_node(&node.name);
         }
         for node in changed {

@@ -21,6 +21,7 @@ impl Ledger {
             ("dependents", ours.dependents == theirs.dependents),
             ("active jobs by array", ours.active == theirs.active),
             ("blobs", (&ours.blob_users, ours.blob_bytes) == (&theirs.blob_users, theirs.blob_bytes)),
+            ("accounts", self.accounts == recount.accounts),
             ("room by node", self.nodes == recount.nodes),
             ("the ledger", *self == recount),
         ];
@@ -51,15 +52,16 @@ impl Ledger {
             if !job.progress.gone.iter().all(is_own) || !is_under_way {
                 return Err(format!("job {id} is over on a node where it cannot be"));
             }
-            if !job.is_ready() && lease.is_queued() && lease.claim().is_some() {
+            if !job.is_ready() && lease.claim().or(lease.gathering()).is_some() {
                 return Err(format!("job {id} has a claim, and is not ready to run"));
             }
         }
-        let has_slices = lease.held().is_some() || lease.claim().is_some();
-        if has_slices && !Slice::one_on_each_node(lease.slices(), &lease.request.shape) {
+        let has_slices = lease.held().is_some() || lease.claim().or(lease.gathering()).is_some();
+        let slices = lease.gathering().map_or(lease.slices(), |claim| &claim.slices);
+        if has_slices && !Slice::one_on_each_node(slices, &lease.request.shape) {
             return Err(format!("lease {id} lacks one slice on each of its nodes"));
         }
-        for slice in lease.slices() {
+        for slice in slices {
             let (node, shape) = (self.node(&slice.node).map(|state| &state.node), &lease.request.shape);
             if !node.is_some_and(|node| {
                 slice.satisfies(node, shape) && (!lease.is_queued() || slice.can_run(node, shape))
@@ -76,7 +78,7 @@ impl Ledger {
                 return Err(format!("node {} is over-committed", state.node.name));
             }
             if state.session.is_some() != state.node.host.is_some()
-                || (!state.is_open() && self.claimants(state).next().is_some())
+                || (!state.is_open() && self.claimants(state).chain(self.gatherers(state)).next().is_some())
             {
                 return Err(format!("node {} is at odds with its session", state.node.name));
             }
@@ -131,6 +133,8 @@ mod tests {
             name: None,
             grace: None,
             time_limit: None,
+            queue: None,
+            class: None,
         };
         let submit = |n| Command::Submit {
             user: "ada".into(),
@@ -138,9 +142,7 @@ mod tests {
             key: Some(RequestKey { id: (0, n), fingerprint: 0 }),
         };
         let mut ledger = Ledger::default();
-        for command in
-            [Command::PutNodes(vec![node]), submit(1), submit(2), Command::Grant { lease: 1, slices }]
-        {
+        for command in [Command::PutNodes(vec![node]), submit(1), submit(2), Command::grant(1, slices)] {
             ledger.execute(&command, &mut Effects::default()).unwrap();
         }
         ledger

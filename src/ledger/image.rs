@@ -8,8 +8,8 @@ use super::ranges::{MAX_COUNT, node_in_range};
 use super::{Clock, Ledger, Remembered};
 use crate::model::planted::{self, Bug};
 use crate::model::{
-    Blob, Credential, Lease, LeaseId, Name, Node, Policy, Refusal, RequestKey, Session, Shared, Stamp, Time,
-    Token,
+    Account, Blob, Credential, Lease, LeaseId, Meter, Name, Node, Party, Policy, Refusal, RequestKey, Season,
+    Session, Shared, Stamp, Tally, Time, Token,
 };
 
 #[derive(Debug, Encode, Decode)]
@@ -37,6 +37,11 @@ pub struct Image {
     sessions: Vec<(Name, Session)>,
     #[n(10)]
     blobs: Vec<Shared<Blob>>,
+    #[n(11)]
+    season: Option<Season>,
+    #[n(12)]
+    #[cbor(default)]
+    meters: Vec<(Party, Meter)>,
 }
 
 impl Image {
@@ -66,6 +71,12 @@ impl Ledger {
                 .filter_map(|(name, it)| Some((name.clone(), it.session.clone()?)))
                 .collect(),
             blobs: self.blobs.values().cloned().collect(),
+            season: self.season.clone(),
+            meters: self
+                .accounts
+                .iter()
+                .map(|(party, account)| (party.clone(), account.meter.clone()))
+                .collect(),
         }
     }
 
@@ -89,8 +100,13 @@ impl Ledger {
                 .into_iter()
                 .map(|credential| (credential.hash, credential))
                 .collect(),
+            season: image.season,
             ..Ledger::default()
         };
+        ledger.derive_rules();
+        for (party, meter) in image.meters {
+            ledger.accounts.insert(party, Arc::new(Account { tally: Tally::default(), meter }));
+        }
         for Shared(node) in image.nodes {
             ledger.refit(node);
         }

@@ -8,8 +8,8 @@ use imbl::{OrdMap, OrdSet};
 
 use super::Ledger;
 use crate::model::{
-    BlobId, Dependency, Lease, LeaseId, Name, Node, Ppm, Priority, Refusal, RequestKey, Room, Session, Slice,
-    Time,
+    BlobId, Dependency, Gpus, Lease, LeaseId, Name, Node, Ppm, Priority, Refusal, RequestKey, Room, Session,
+    Slice, Time,
 };
 
 /// Sorts the strongest first, then the oldest.
@@ -23,6 +23,7 @@ pub(super) struct Indexes {
     pub requests: OrdMap<(u64, u64), Remembered>,
     /// The node of each GPU, by UUID.
     pub gpus: OrdMap<Name, Name>,
+    pub pool: Gpus,
     pub silences: OrdSet<(Time, Name)>,
     pub dependents: OrdSet<(Dependency, LeaseId)>,
     /// How many jobs of each throttled array hold or claim room.
@@ -49,6 +50,7 @@ pub struct NodeState {
     pub(super) unheld: Room,
     pub(super) holders: BTreeSet<LeaseId>,
     pub(super) claimants: BTreeSet<LeaseId>,
+    pub(super) gatherers: BTreeSet<LeaseId>,
 }
 
 impl NodeState {
@@ -62,6 +64,10 @@ impl NodeState {
         self.holders.len() + self.claimants.len()
     }
 
+    pub fn has_gatherers(&self) -> bool {
+        !self.gatherers.is_empty()
+    }
+
     pub(super) fn is_idle(&self) -> bool {
         self.holders.is_empty() && self.claimants.is_empty()
     }
@@ -70,6 +76,9 @@ impl NodeState {
 impl Ledger {
     /// Adds a node, or gives one without claims other hardware, which must fit its holders.
     pub(super) fn refit(&mut self, node: Arc<Node>) {
+        // A GPU's model may change under its holders, and accounts count by model.
+        let leases: Vec<_> = self.node(&node.name).iter().flat_map(|it| self.holders(it)).cloned().collect();
+        leases.iter().for_each(|lease| self.count(lease, -1));
         let old = self.erase_node(&node.name);
         let (session, holders) = old.map(|it| (it.session.clone(), it.holders.clone())).unwrap_or_default();
         let mut unheld = Room::of(&node);
@@ -78,15 +87,26 @@ impl Ledger {
         }
         for gpu in &node.gpus {
             self.index.gpus.insert(gpu.uuid.clone(), node.name.clone());
+            self.index.pool.shift(&gpu.kind.model, Ppm::WHOLE, 1);
         }
-        let state = NodeState { node, session, silence: None, unheld, holders, claimants: BTreeSet::new() };
+        let state = NodeState {
+            node,
+            session,
+            silence: None,
+            unheld,
+            holders,
+            claimants: BTreeSet::new(),
+            gatherers: BTreeSet::new(),
+        };
         self.nodes.insert(state.node.name.clone(), Arc::new(state));
+        leases.iter().for_each(|lease| self.count(lease, 1));
     }
 
     pub(super) fn erase_node(&mut self, name: &Name) -> Option<Arc<NodeState>> {
         let state = self.nodes.remove(name)?;
         for gpu in &state.node.gpus {
             self.index.gpus.remove(&gpu.uuid);
+            self.index.pool.shift(&gpu.kind.model, Ppm::WHOLE, -1);
         }
         state.silence.and_then(|due| self.index.silences.remove(&(due, name.clone())));
         Some(state)
@@ -109,6 +129,10 @@ impl Ledger {
                 state.unheld.take(&state.node, slice);
             }
         }
+        for slice in lease.gathering().iter().flat_map(|claim| &claim.slices) {
+            self.node_mut(&slice.node).gatherers.insert(lease.id);
+        }
+        self.count(lease, 1);
         self.shift_usage(lease, |used, size| used + size);
         if let Some(job) = lease.job.as_ref().filter(|_| lease.outcome().is_none()) {
             self.index.dependents.extend(job.awaits.iter().map(|&dependency| (dependency, lease.id)));
@@ -134,6 +158,10 @@ impl Ledger {
                 state.unheld.give(&state.node, slice);
             }
         }
+        for slice in lease.gathering().iter().flat_map(|claim| &claim.slices) {
+            self.node_mut(&slice.node).gatherers.remove(&lease.id);
+        }
+        self.count(lease, -1);
         self.shift_usage(lease, |used, size| used - size);
         if let Some(job) = &lease.job {
             for &dependency in &job.awaits {

@@ -7,7 +7,7 @@ use super::leases::require;
 use super::{Effects, Ledger, Violation};
 use crate::model::{
     Attempt, Blob, BlobId, Cause, Ending, EndingKind, EventKind, Job, JobSpec, Lease, LeaseId, Leases,
-    Member, Progress, Shared, Span, State, Submission, Time, limits,
+    Member, Outcome, Progress, Shared, Span, State, Submission, Time, limits,
 };
 
 impl Ledger {
@@ -29,6 +29,7 @@ impl Ledger {
             progress: Progress::default(),
             checkpointed_unix_ms: None,
             past: Vec::new(),
+            preemptions: 0,
         };
         for at in 0..all.count as usize {
             let job = Job { array: new.indexes.get(at).map(|&index| (all, index)), ..job.clone() };
@@ -144,6 +145,9 @@ impl Ledger {
         let cause = before.notice().map(|notice| notice.cause.clone());
         let (outcome, uses_retry) = job.verdict(&ending, cause.as_ref());
         let cause = cause.filter(|cause| job.progress.was_noticed || matches!(cause, Cause::FailedOn(_)));
+        // Not before the first season, so that an old log and an old snapshot give one ledger.
+        let was_preempted = cause.as_ref().is_some_and(|cause| cause.outcome() == Outcome::Preempted);
+        job.preemptions = job.preemptions.saturating_add(u32::from(was_preempted && self.season.is_some()));
         let nodes = grant.slices.iter().map(|slice| slice.node.clone()).collect();
         let attempt = Attempt { number: grant.attempt, token: grant.token, nodes, ending, cause };
         let event = EventKind::Requeued(attempt.to_string().as_str().into());

@@ -1,13 +1,12 @@
 //! The commands that change a lease. Each checks everything, then mutates.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::ranges::request_in_range;
-use super::{Effects, Ledger, NodeState, Remembered, Violation, WhatIf};
+use super::{Effects, Ledger, NodeState, Remembered, Violation};
 use crate::model::planted::Bug;
 use crate::model::{
-    Cause, Claim, Event, EventKind, Grant, Job, Lease, LeaseId, Name, Notice, Outcome, Refusal, Request,
+    Cause, Event, EventKind, Grant, Job, Lease, LeaseId, Name, Notice, Outcome, Passage, Refusal, Request,
     RequestKey, Room, Slice, Span, State, Time, limits,
 };
 
@@ -34,7 +33,7 @@ impl Ledger {
             id,
             user: user.clone(),
             request: request.clone(),
-            grace: request.grace.unwrap_or(self.policy.default_grace),
+            grace: self.grace_for(request),
             submitted: self.now(),
             submitted_unix_ms: self.clock.unix_ms,
             state: State::Queued { expires: Time::NEVER, claim: None },
@@ -44,6 +43,11 @@ impl Ledger {
         lease.state = State::Queued { expires: lease.expiry_from(self.now()), claim: None };
         self.store(None, lease, Some(EventKind::Submitted), effects);
         Ok(())
+    }
+
+    /// The request's own, or its class's, or the policy's.
+    pub fn grace_for(&self, request: &Request) -> Span {
+        request.grace.or_else(|| self.rules.class_of(request)?.grace).unwrap_or(self.policy.default_grace)
     }
 
     pub(super) fn remember_refusal(&mut self, key: RequestKey, refusal: &Refusal) -> Result<(), Violation> {
@@ -70,6 +74,7 @@ impl Ledger {
         &mut self,
         id: LeaseId,
         slices: &[Slice],
+        passage: Option<Box<Passage>>,
         effects: &mut Effects,
     ) -> Result<(), Violation> {
         let lease = self.live_lease(id)?;
@@ -78,7 +83,8 @@ impl Ledger {
 
         self.last_token += 1;
         let attempt = lease.job.as_ref().map_or(0, |job| job.attempts_over()).saturating_add(1);
-        let grant = Grant { attempt, token: self.last_token, at: self.now(), slices: slices.to_vec() };
+        let grant =
+            Grant { attempt, token: self.last_token, at: self.now(), slices: slices.to_vec(), passage };
         let event = EventKind::Granted { token: grant.token, first_node: slices[0].node.clone() };
         let state = State::Running { expires: lease.expiry_from(self.now()), grant };
         let mut after = lease.with_state(state);
@@ -86,44 +92,6 @@ impl Ledger {
             job.waited = Span(job.waited.0.saturating_add((self.now() - job.queued).0));
         }
         self.store(Some(lease), after, Some(event), effects);
-        Ok(())
-    }
-
-    pub(super) fn claim(
-        &mut self,
-        id: LeaseId,
-        claim: &Claim,
-        what_if: WhatIf<'_>,
-        effects: &mut Effects,
-    ) -> Result<(), Violation> {
-        let lease = self.live_lease(id)?;
-        require(lease.wants_room() && lease.claim().is_none(), id, "is not a waiter without a claim")?;
-        let mut seen = BTreeSet::new();
-        let mut weaker = |ids: &[LeaseId], in_state: fn(&Lease) -> bool| -> Result<Vec<_>, Violation> {
-            let checked = ids.iter().map(|&other| {
-                let other = self.live_lease(other)?;
-                require(seen.insert(other.id) && in_state(&other), other.id, "has nothing to give up")?;
-                require(other.request.priority < lease.request.priority, other.id, "is not weaker")?;
-                Ok(other)
-            });
-            checked.collect()
-        };
-        let victims = weaker(what_if.victims, Lease::is_running)?;
-        let displaced = weaker(what_if.displaced, |other| other.claim().is_some())?;
-        self.check_slices(&lease, &claim.slices, |node| self.outlook(node, what_if).from(claim.due))?;
-
-        for other in displaced {
-            self.set_claim(other, None, EventKind::Displaced { by: id }, effects);
-        }
-        for victim in victims {
-            self.give_notice(victim, Cause::ClaimOf(id), effects);
-        }
-        self.set_claim(
-            lease,
-            Some(claim.clone()),
-            EventKind::Claimed { due_in: claim.due - self.now() },
-            effects,
-        );
         Ok(())
     }
 
@@ -186,12 +154,12 @@ impl Ledger {
         Ok(())
     }
 
-    fn live_lease(&self, id: LeaseId) -> Result<Arc<Lease>, Violation> {
+    pub(super) fn live_lease(&self, id: LeaseId) -> Result<Arc<Lease>, Violation> {
         self.live.get(&id).cloned().ok_or(Violation::Lease(id, "is not live"))
     }
 
     /// The check behind "a GPU is never given twice".
-    fn check_slices(
+    pub(super) fn check_slices(
         &self,
         lease: &Lease,
         slices: &[Slice],
@@ -209,17 +177,6 @@ impl Ledger {
             )?;
             require(room(state).holds(&state.node, slice), id, "does not fit")
         })
-    }
-
-    pub(super) fn set_claim(
-        &mut self,
-        lease: Arc<Lease>,
-        claim: Option<Claim>,
-        event: EventKind,
-        effects: &mut Effects,
-    ) {
-        let State::Queued { expires, .. } = lease.state else { unreachable!("checked to be queued") };
-        self.change(lease, State::Queued { expires, claim }, event, effects);
     }
 
     pub(super) fn give_notice(&mut self, lease: Arc<Lease>, cause: Cause, effects: &mut Effects) {
@@ -278,6 +235,9 @@ impl Ledger {
         event: Option<EventKind>,
         effects: &mut Effects,
     ) -> Arc<Lease> {
+        if before.as_ref().is_some_and(|before| before.held().is_some()) != lease.held().is_some() {
+            self.read_meters_of(&lease);
+        }
         if let Some(before) = &before {
             self.unindex_lease(before);
         }

@@ -7,8 +7,10 @@
 //!
 //! Left out: where to place a lease and whom to preempt, which is `schedule`.
 
+mod accounts;
 mod admin;
 mod audit;
+mod claims;
 mod dependencies;
 mod image;
 mod index;
@@ -31,8 +33,9 @@ pub use outlook::{Outlook, WhatIf};
 
 use crate::model::planted::Bug;
 use crate::model::{
-    Batch, Blob, BlobId, Caller, Command, Credential, Event, EventKind, Lease, LeaseId, Name, Policy, Ppm,
-    Proposal, Refusal, RefusalKind, RequestKey, Role, SecretHash, Shared, Span, Stamp, Time, Token,
+    Account, Batch, Blob, BlobId, Caller, Command, Credential, Event, EventKind, Lease, LeaseId, Name, Party,
+    Policy, Ppm, Proposal, Refusal, RefusalKind, RequestKey, Role, Rules, Season, SecretHash, Shared, Span,
+    Stamp, Time, Token,
 };
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -42,6 +45,10 @@ pub struct Ledger {
     last_token: Token,
     last_stamp: Stamp,
     policy: Arc<Policy>,
+    season: Option<Season>,
+    /// Derived from the two above.
+    rules: Arc<Rules>,
+    accounts: OrdMap<Party, Arc<Account>>,
     credentials: OrdMap<SecretHash, Credential>,
     nodes: OrdMap<Name, Arc<NodeState>>,
     live: OrdMap<LeaseId, Arc<Lease>>,
@@ -149,9 +156,9 @@ impl Ledger {
         match command {
             Command::Submit { user, request, key } => self.submit(user, request, *key, None, effects),
             Command::Refuse { key, refusal } => self.remember_refusal(*key, refusal),
-            Command::Grant { lease, slices } => self.grant(*lease, slices, effects),
-            Command::Claim { lease, claim, victims, displaced } => {
-                self.claim(*lease, claim, WhatIf { victims, displaced }, effects)
+            Command::Grant { lease, slices, passage } => self.grant(*lease, slices, passage.clone(), effects),
+            Command::Claim { lease, claim, victims, displaced, right } => {
+                self.claim(*lease, claim, WhatIf { victims, displaced }, *right, effects)
             }
             Command::Renew(lease) => self.renew(*lease),
             Command::Release(lease) => self.release(*lease, effects),
@@ -159,7 +166,10 @@ impl Ledger {
             Command::Timeout(lease) => self.timeout(*lease, effects),
             Command::PutNodes(nodes) => Ok(self.put_nodes(nodes, effects)?),
             Command::SetPolicy(policy) => {
+                self.read_all_meters();
                 self.policy = Arc::new(policy.clone());
+                self.derive_rules();
+                self.recount_accounts();
                 self.announce(EventKind::PolicySet, None, effects);
                 Ok(())
             }
@@ -174,6 +184,12 @@ impl Ledger {
             Command::Blame { node, problem } => self.blame(node, problem, effects),
             Command::Silence(node) => self.silence(node, effects),
             Command::RemoveNode(node) => self.remove_node(node, effects),
+            Command::Turn(season) => {
+                self.turn(season);
+                Ok(())
+            }
+            Command::Gather { lease, claim } => self.gather(*lease, claim.as_ref(), effects),
+            Command::Evict { lease, reservation } => self.evict(*lease, reservation, effects),
         }
     }
 
@@ -188,6 +204,11 @@ impl Ledger {
     /// Cluster time: the sum of what leaders have measured. It stands still without one.
     pub fn now(&self) -> Time {
         self.clock.now
+    }
+
+    /// The leader's wall clock at the last batch.
+    pub fn unix_ms(&self) -> u64 {
+        self.clock.unix_ms
     }
 
     pub fn policy(&self) -> &Policy {
@@ -283,6 +304,11 @@ impl Ledger {
     /// The waiters that have claimed part of the node.
     pub fn claimants<'a>(&'a self, node: &'a NodeState) -> impl Iterator<Item = &'a Arc<Lease>> {
         node.claimants.iter().map(|id| &self.live[id])
+    }
+
+    /// The waiters that gather room on the node.
+    pub fn gatherers<'a>(&'a self, node: &'a NodeState) -> impl Iterator<Item = &'a Arc<Lease>> {
+        node.gatherers.iter().map(|id| &self.live[id])
     }
 
     pub fn credential(&self, hash: &SecretHash) -> Option<&Credential> {

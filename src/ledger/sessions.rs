@@ -212,13 +212,6 @@ impl Ledger {
         }
     }
 
-    pub(super) fn drop_claims(&mut self, name: &Name, effects: &mut Effects) {
-        let claimants: Vec<_> = self.node(name).iter().flat_map(|it| self.claimants(it)).cloned().collect();
-        for lease in claimants {
-            self.set_claim(lease, None, EventKind::ClaimLost(name.clone()), effects);
-        }
-    }
-
     /// Marks a change in what is wanted of the node.
     pub(super) fn restamp(&mut self, name: &Name, effects: &mut Effects) {
         let stamp = self.last_stamp + 1;

@@ -3,8 +3,8 @@
 use minicbor::{Decode, Encode};
 
 use super::{
-    Agent, Blob, Caller, Claim, Dependency, Ending, JobSpec, LeaseId, Member, Name, Node, Policy, Refusal,
-    Request, RequestKey, SecretHash, Shared, Slice, Span,
+    Agent, Blob, Caller, Claim, Dependency, Ending, JobSpec, LeaseId, Member, Name, Node, Passage, Policy,
+    Refusal, Request, RequestKey, Season, SecretHash, Shared, Slice, Span,
 };
 
 /// One Raft entry.
@@ -33,7 +33,7 @@ pub struct Batch {
     /// Added to cluster time before the commands run.
     #[n(2)]
     pub elapsed: Span,
-    /// The leader's wall clock, for display only.
+    /// The leader's wall clock, for display, calendars and the fading of past use.
     #[n(3)]
     pub unix_ms: u64,
     #[n(4)]
@@ -66,6 +66,8 @@ pub enum Command {
         lease: LeaseId,
         #[n(1)]
         slices: Vec<Slice>,
+        #[n(2)]
+        passage: Option<Box<Passage>>,
     },
     /// Gives `victims` notice, drops the claims of `displaced`, and holds the room for `lease`.
     #[n(3)]
@@ -78,6 +80,9 @@ pub enum Command {
         victims: Vec<LeaseId>,
         #[n(3)]
         displaced: Vec<LeaseId>,
+        /// With `None`, the ledger checks that the others asked for a lower priority.
+        #[n(4)]
+        right: Option<Right>,
     },
     #[n(4)]
     Renew(#[n(0)] LeaseId),
@@ -155,6 +160,55 @@ pub enum Command {
     /// Gives up the jobs of a node that is silent, and forgets it once nothing is charged to it.
     #[n(20)]
     RemoveNode(#[n(0)] Name),
+    /// The calendar has moved on. Use is counted from the first of these.
+    #[n(21)]
+    Turn(#[n(0)] Season),
+    /// Sets, moves or with `None` drops the room that a waiter gathers.
+    #[n(22)]
+    Gather {
+        #[n(0)]
+        lease: LeaseId,
+        #[n(1)]
+        claim: Option<Claim>,
+    },
+    /// Gives a running lease notice, for the reservation of this name.
+    #[n(23)]
+    Evict {
+        #[n(0)]
+        lease: LeaseId,
+        #[n(1)]
+        reservation: Name,
+    },
+}
+
+/// By what right a claim takes room from others.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
+#[cbor(index_only)]
+pub enum Right {
+    /// With that of its class and queues.
+    #[n(0)]
+    Priority,
+    #[n(1)]
+    Guarantee,
+    #[n(2)]
+    Reserve,
+    #[n(3)]
+    Loan,
+    #[n(4)]
+    Defragment,
+}
+
+/// To follow "preempted by lease 7".
+impl std::fmt::Display for Right {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(match self {
+            Right::Priority => "",
+            Right::Guarantee => ", whose queue takes back its guarantee",
+            Right::Reserve => ", whose class takes back its reserve",
+            Right::Loan => ", whose gathered room it had borrowed",
+            Right::Defragment => ", to move to other room",
+        })
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
@@ -178,6 +232,11 @@ pub struct Submission {
 }
 
 impl Command {
+    /// A grant that passed nobody.
+    pub fn grant(lease: LeaseId, slices: Vec<Slice>) -> Command {
+        Command::Grant { lease, slices, passage: None }
+    }
+
     /// A rough size, in items of at most a few hundred bytes, by which batches are bounded.
     pub fn weight(&self) -> usize {
         let of_slices = |slices: &[Slice]| slices.iter().map(|slice| 1 + slice.gpus.len()).sum();
@@ -186,7 +245,8 @@ impl Command {
             Command::Grant { slices, .. } => of_slices(slices),
             Command::Claim { claim, victims, .. } => of_slices(&claim.slices) + victims.len(),
             Command::PutNodes(nodes) => nodes.iter().map(|node| 1 + node.gpus.len()).sum(),
-            Command::SetPolicy(policy) => policy.users.len(),
+            Command::SetPolicy(policy) => policy.users.len() + policy.sharing.queues.len(),
+            Command::Gather { claim: Some(claim), .. } => of_slices(&claim.slices),
             Command::SubmitJobs(new) => {
                 let bytes: usize = new.blobs.iter().map(|blob| blob.bytes.len()).sum();
                 new.indexes.len() + new.after.len() + bytes / 256

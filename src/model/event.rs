@@ -72,4 +72,7 @@ pub enum EventKind {
     },
     #[n(14)]
     NodeRemoved(#[n(0)] Name),
+    /// On so many nodes.
+    #[n(15)]
+    Gathering(#[n(0)] u32),
 }

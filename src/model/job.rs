@@ -122,6 +122,9 @@ pub struct Job {
     /// The latest attempts that are over, oldest first.
     #[n(9)]
     pub past: Vec<Attempt>,
+    #[n(10)]
+    #[cbor(default)]
+    pub preemptions: u32,
 }
 
 /// What agents have said of the attempt under way.
@@ -280,7 +283,8 @@ impl Job {
         match (&self.doom, cause.filter(|_| self.progress.was_noticed), ending.kind) {
             (Some(doom), ..) => (Some(doom.outcome()), false),
             (_, Some(Cause::TimeLimit), _) => (Some(Outcome::TimedOut), false),
-            (_, Some(Cause::ClaimOf(_)), _) | (.., EndingKind::Lost) => (None, false),
+            (_, Some(cause), _) if cause.outcome() == Outcome::Preempted => (None, false),
+            (.., EndingKind::Lost) => (None, false),
             (.., EndingKind::Succeeded) => (Some(Outcome::Succeeded), false),
             (.., EndingKind::Failed) if self.retries_used < self.spec.retries => (None, true),
             (.., EndingKind::Failed | EndingKind::NotStarted) => (Some(Outcome::Failed), false),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use minicbor::{Decode, Encode};
 
 use super::planted::Bug;
-use super::{Dependency, Job, Name, Request, RequestKey, Slice, Span, Time, limits};
+use super::{Dependency, Job, Name, Request, RequestKey, Right, Slice, Span, Strength, Time, limits};
 
 /// Counts up from 1, so a smaller id is an older lease.
 pub type LeaseId = u64;
@@ -87,6 +87,19 @@ pub struct Grant {
     pub at: Time,
     #[n(3)]
     pub slices: Vec<Slice>,
+    #[n(4)]
+    pub passage: Option<Box<Passage>>,
+}
+
+/// How a lease got past others, where that bears on who may preempt it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Encode, Decode)]
+pub struct Passage {
+    /// The waiters whose gathered room it has borrowed, and who may take it back.
+    #[n(0)]
+    pub lenders: Vec<LeaseId>,
+    /// The levels by which waiting had raised it. Those whom it passed so cannot preempt it.
+    #[n(1)]
+    pub aged: u32,
 }
 
 /// Room being gathered for a waiter.
@@ -97,6 +110,11 @@ pub struct Claim {
     /// When the slices will be free at the latest. Nothing is granted that would put this off.
     #[n(1)]
     pub due: Time,
+    /// Nobody has notice for it: it waits for the holders to end, so `due` is only a forecast, and
+    /// may be never. The scheduler decides who may use the room meanwhile.
+    #[n(2)]
+    #[cbor(default)]
+    pub is_gathering: bool,
 }
 
 /// A demand to stop. It is never withdrawn or restarted: the holder may already be shutting down.
@@ -126,6 +144,12 @@ pub enum Cause {
     FailedOn(#[n(0)] Name),
     #[n(5)]
     Unmet(#[n(0)] Dependency),
+    /// A reservation of this name takes its node.
+    #[n(6)]
+    Reserved(#[n(0)] Name),
+    /// Like `ClaimOf`, by another right than priority.
+    #[n(7)]
+    RightOf(#[n(0)] LeaseId, #[n(1)] Right),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
@@ -155,6 +179,9 @@ pub struct LeaseView {
     pub reason: Option<String>,
     /// Some of its nodes have no real hardware.
     pub is_simulated: bool,
+    /// The queue that it counts in.
+    pub queue: Name,
+    pub strength: Strength,
 }
 
 impl Notice {
@@ -168,7 +195,7 @@ impl Cause {
     /// How a lease ends if it is still there when the grace runs out.
     pub fn outcome(&self) -> Outcome {
         match self {
-            Cause::ClaimOf(_) => Outcome::Preempted,
+            Cause::ClaimOf(_) | Cause::RightOf(..) | Cause::Reserved(_) => Outcome::Preempted,
             Cause::TimeLimit => Outcome::TimedOut,
             Cause::CancelledBy(_) | Cause::Unmet(_) => Outcome::Cancelled,
             Cause::Abandoned => Outcome::Expired,
@@ -181,6 +208,8 @@ impl std::fmt::Display for Cause {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
             Cause::ClaimOf(id) => write!(f, "preempted by lease {id}"),
+            Cause::RightOf(id, right) => write!(f, "preempted by lease {id}{right}"),
+            Cause::Reserved(name) => write!(f, "preempted by reservation {name}"),
             Cause::TimeLimit => write!(f, "reached its time limit"),
             Cause::CancelledBy(user) => write!(f, "cancelled by {user}"),
             Cause::Abandoned => write!(f, "the command that was attached to it has gone"),
@@ -231,10 +260,34 @@ impl Lease {
         }
     }
 
+    /// The claim that will be met by its due time.
     pub fn claim(&self) -> Option<&Claim> {
+        self.any_claim().filter(|claim| !claim.is_gathering)
+    }
+
+    /// The claim that waits for its holders to end.
+    pub fn gathering(&self) -> Option<&Claim> {
+        self.any_claim().filter(|claim| claim.is_gathering)
+    }
+
+    fn any_claim(&self) -> Option<&Claim> {
         match &self.state {
             State::Queued { claim, .. } => claim.as_ref(),
             _ => None,
+        }
+    }
+
+    /// When it last entered the queue.
+    pub fn queued_at(&self) -> Time {
+        self.job.as_ref().map_or(self.submitted, |job| job.queued)
+    }
+
+    /// When it will have gone at the latest, if it is held.
+    pub fn ends_by(&self) -> Time {
+        match (&self.state, self.request.time_limit) {
+            (State::Stopping { notice, .. }, _) => notice.evict_at,
+            (State::Running { grant, .. }, Some(limit)) => grant.at + limit + self.grace,
+            _ => Time::NEVER,
         }
     }
 
@@ -261,7 +314,7 @@ impl Lease {
         matches!(self.state, State::Running { .. })
     }
 
-    /// The slices held or claimed.
+    /// The slices held, or claimed for certain.
     pub fn slices(&self) -> &[Slice] {
         let held = self.held().map(|grant| &grant.slices);
         held.or(self.claim().map(|claim| &claim.slices)).map_or(&[], Vec::as_slice)

@@ -60,6 +60,9 @@ pub const LABEL_BYTES: usize = 63;
 
 pub const CREDENTIALS: usize = 100_000;
 pub const POLICY_USERS: usize = 4_096;
+pub const QUEUES: usize = 4_096;
+pub const QUEUE_DEPTH: usize = 8;
+pub const GATHER_DEPTH: u32 = 64;
 
 pub const MESSAGE_BYTES: usize = 1 << 20;
 pub const REQUESTS_PER_CALL: usize = 256;

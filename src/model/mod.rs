@@ -4,6 +4,7 @@
 //! the format: never renumber or reuse one, and make a new field optional.
 
 mod access;
+mod account;
 mod command;
 mod event;
 mod holder;
@@ -14,32 +15,43 @@ mod name;
 mod node;
 pub mod planted;
 mod policy;
+mod quota;
 mod refusal;
 mod reliance;
 mod request;
 mod room;
+mod rules;
 mod session;
 mod shared;
+mod sharing;
 mod steward;
 mod units;
+mod why;
 
 pub use access::{Caller, Credential, Role, SecretHash};
-pub use command::{Batch, Command, Proposal, Submission};
+pub use account::{Account, Meter, Party, Tally};
+pub use command::{Batch, Command, Proposal, Right, Submission};
 pub use event::{Event, EventKind};
 pub use holder::Holder;
 pub use job::{
     Attempt, Blob, BlobId, Condition, Dependency, Ending, EndingKind, Job, JobAsk, JobSpec, Leases, OnLost,
     Progress, Standing, Target,
 };
-pub use lease::{Cause, Claim, Grant, Lease, LeaseId, LeaseView, Notice, Outcome, State, Token};
+pub use lease::{Cause, Claim, Grant, Lease, LeaseId, LeaseView, Notice, Outcome, Passage, State, Token};
 pub use name::Name;
 pub use node::{Capability, Gpu, GpuKind, Host, Hosting, Node, Wiring};
 pub use policy::{Policy, UserLimits};
+pub use quota::{Gpus, Quota};
 pub use refusal::{Invalid, Refusal, RefusalKind};
 pub use reliance::{less_margins, rely_for};
 pub use request::{Ask, GpuNeed, Priority, Request, RequestKey, Shape};
 pub use room::{GpuPart, Room, Slice};
+pub use rules::{Branch, Rules, Strength};
 pub use session::{Agent, Heard, Member, Report, Session, Stamp};
 pub use shared::Shared;
+pub use sharing::{
+    Budget, Class, DEFAULT_QUEUE, GpuTime, Period, Queue, QueueChange, Reservation, Season, Sharing, Window,
+};
 pub use steward::{Step, Steward, Want};
 pub use units::{Mib, MilliCpus, Ppm, Span, Time, count};
+pub use why::{Victim, Why};

@@ -117,16 +117,19 @@ impl GpuKind {
     /// Whether `wanted` is whole words of the model, in any case: `a100` names
     /// "NVIDIA A100-SXM4-80GB", and `A10` does not.
     pub fn is_model(&self, wanted: &str) -> bool {
-        let (model, wanted) = (self.model.as_bytes(), wanted.as_bytes());
-        let in_word =
-            |at: Option<usize>| at.and_then(|at| model.get(at)).is_some_and(u8::is_ascii_alphanumeric);
-        !wanted.is_empty()
-            && model.windows(wanted.len()).enumerate().any(|(at, part)| {
-                part.eq_ignore_ascii_case(wanted)
-                    && !in_word(at.checked_sub(1))
-                    && !in_word(Some(at + part.len()))
-            })
+        names_model(wanted, &self.model)
     }
+}
+
+pub(super) fn names_model(wanted: &str, model: &str) -> bool {
+    let (model, wanted) = (model.as_bytes(), wanted.as_bytes());
+    let in_word = |at: Option<usize>| at.and_then(|at| model.get(at)).is_some_and(u8::is_ascii_alphanumeric);
+    !wanted.is_empty()
+        && model.windows(wanted.len()).enumerate().any(|(at, part)| {
+            part.eq_ignore_ascii_case(wanted)
+                && !in_word(at.checked_sub(1))
+                && !in_word(Some(at + part.len()))
+        })
 }
 
 impl Capability {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use minicbor::{Decode, Encode};
 
-use super::{Caller, Name, Ppm, Priority, Role, Span, limits};
+use super::{Caller, Name, Ppm, Priority, Role, Sharing, Span, limits};
 
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub struct Policy {
@@ -22,6 +22,9 @@ pub struct Policy {
     pub spread: bool,
     #[n(5)]
     pub users: BTreeMap<Name, UserLimits>,
+    #[n(6)]
+    #[cbor(default)]
+    pub sharing: Sharing,
 }
 
 /// Exceptions for one user.
@@ -44,11 +47,18 @@ impl Default for Policy {
             max_share: Ppm::WHOLE,
             spread: false,
             users: BTreeMap::new(),
+            sharing: Sharing::default(),
         }
     }
 }
 
 impl Policy {
+    /// What the simulator runs unless it is given a policy: equal shares for all users.
+    pub fn equal_shares() -> Policy {
+        let sharing = Sharing { fair_share: Some(true), lend_gathered: true, ..Sharing::default() };
+        Policy { sharing, ..Policy::default() }
+    }
+
     /// An admin is capped only by a rule that names them.
     pub fn max_priority_of(&self, caller: &Caller) -> Priority {
         self.users.get(&caller.user).and_then(|user| user.max_priority).unwrap_or(match caller.role {

@@ -71,6 +71,11 @@ pub struct Request {
     pub grace: Option<Span>,
     #[n(6)]
     pub time_limit: Option<Span>,
+    /// `None` takes the user's own: see [`super::Rules::queue_of`].
+    #[n(7)]
+    pub queue: Option<Name>,
+    #[n(8)]
+    pub class: Option<Name>,
 }
 
 /// One call to acquire.

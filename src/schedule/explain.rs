@@ -46,6 +46,8 @@ pub fn view(ledger: &Ledger, lease: &Arc<Lease>) -> LeaseView {
         now: ledger.now(),
         reason,
         is_simulated: nodes.any(|it| it.node.simulated),
+        queue: ledger.rules().branch_of(lease).name.clone(),
+        strength: ledger.rules().strength_of(lease),
     }
 }
 

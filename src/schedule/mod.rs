@@ -212,7 +212,7 @@ impl Planner {
         share::check_throttle(&self.ledger, lease)?;
         self.free.refresh(&self.ledger);
         let slices = place::place(&self.ledger, &self.free, &Seeker::of(&self.ledger, lease))?;
-        self.decide(Command::Grant { lease: lease.id, slices });
+        self.decide(Command::grant(lease.id, slices));
         Ok(())
     }
 

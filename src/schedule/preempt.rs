@@ -52,14 +52,14 @@ pub fn plan(ledger: &Ledger, tiers: &TierIndex, lease: &Lease) -> Option<Command
         });
     }
 
-    let mut claim = Claim { slices: Vec::new(), due: ledger.now() };
+    let mut claim = Claim { slices: Vec::new(), due: ledger.now(), is_gathering: false };
     for node in &nodes {
         let (due, slice) = fit(node, WhatIf { victims: &victims, displaced: &displaced })?;
         claim.slices.push(slice);
         claim.due = claim.due.max(due);
     }
     share::check(ledger, &seeker, Slice::total_gpus(&claim.slices)).ok()?;
-    Some(Command::Claim { lease: lease.id, claim, victims, displaced })
+    Some(Command::Claim { lease: lease.id, claim, victims, displaced, right: None })
 }
 
 fn nodes_of<'a>(ledger: &Ledger, ids: impl IntoIterator<Item = &'a LeaseId>) -> impl Iterator<Item = &Name> {

@@ -14,7 +14,7 @@ pub fn status_of(lease: &Lease) -> api::LeaseStatus {
     }
 }
 
-pub fn lease_to(LeaseView { lease, now, reason, is_simulated }: LeaseView) -> api::Lease {
+pub fn lease_to(LeaseView { lease, now, reason, is_simulated, .. }: LeaseView) -> api::Lease {
     let (grant, job) = (lease.last_grant(), lease.job.as_deref());
     let outcome = match lease.outcome() {
         None => api::Outcome::Unspecified,
@@ -74,6 +74,7 @@ pub fn event_to(index: u64, event: &Event) -> api::Event {
         EventKind::Submitted => ("submitted", String::new()),
         EventKind::Granted { token, first_node } => ("granted", format!("on {first_node}, token {token}")),
         EventKind::Claimed { due_in } => ("claimed", format!("room due in {due_in}")),
+        EventKind::Gathering(nodes) => ("gathering", format!("room on {}", count(nodes, "node"))),
         EventKind::Displaced { by } => ("displaced", format!("lease {by} took over its claim")),
         EventKind::Notice { cause, grace } => ("notice", format!("{cause}; evicted in {grace}")),
         EventKind::Ended(outcome) => (outcome.as_str(), String::new()),

@@ -44,6 +44,7 @@ pub fn policy_from(policy: &api::Policy) -> Result<Policy, Invalid> {
         max_share: max_share(policy.max_share)?.unwrap_or(defaults.max_share),
         spread: policy.spread,
         users,
+        sharing: defaults.sharing,
     })
 }
 

@@ -16,6 +16,8 @@ pub fn request_from(request: &api::Request) -> Result<Request, Invalid> {
         name: request.name.as_deref().map(|name| Name::parse("name", name)).transpose()?,
         grace: request.grace_ms.map(|ms| term("grace", ms)).transpose()?,
         time_limit: request.time_limit_ms.map(time_limit).transpose()?,
+        queue: None,
+        class: None,
     })
 }
 

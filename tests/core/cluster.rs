@@ -135,6 +135,8 @@ pub fn request(gpus: u32, priority: Priority) -> Request {
         name: None,
         grace: None,
         time_limit: None,
+        queue: None,
+        class: None,
     }
 }
 

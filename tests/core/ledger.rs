@@ -21,12 +21,12 @@ fn submit(request: Request, key: Option<RequestKey>) -> Command {
 }
 
 fn grant(lease: LeaseId, nodes: &[&str]) -> Command {
-    Command::Grant { lease, slices: nodes.iter().map(|name| gpu_of(name)).collect() }
+    Command::grant(lease, nodes.iter().map(|name| gpu_of(name)).collect())
 }
 
 fn claim(lease: LeaseId, node: &str, due: Time, victims: &[LeaseId], displaced: &[LeaseId]) -> Command {
-    let claim = Claim { slices: vec![gpu_of(node)], due };
-    Command::Claim { lease, claim, victims: victims.into(), displaced: displaced.into() }
+    let claim = Claim { slices: vec![gpu_of(node)], due, is_gathering: false };
+    Command::Claim { lease, claim, victims: victims.into(), displaced: displaced.into(), right: None }
 }
 
 /// Three nodes of one GPU. Lease 1 runs on `held`; 2 has claimed `claimed`; `idle` is idle.
@@ -60,7 +60,7 @@ fn an_unsafe_command_changes_nothing() {
     let altered = |alter: fn(&mut Slice)| {
         let mut slice = gpu_of("idle");
         alter(&mut slice);
-        Command::Grant { lease: 3, slices: vec![slice] }
+        Command::grant(3, vec![slice])
     };
     let asking =
         |gpus| submit(Request { shape: Shape { gpus, ..request(1, 0).shape }, ..request(1, 0) }, None);

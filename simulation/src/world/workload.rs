@@ -66,6 +66,8 @@ impl Fleet {
             name: None,
             grace: Some(Span::millis(rng.within(500..2_000))),
             time_limit: rng.percent(10).then(|| Span::millis(rng.within(1..1_000))),
+            queue: None,
+            class: None,
         }
     }
 }

@@ -11,8 +11,8 @@ impl Model {
         for command in &batch.commands {
             match command {
                 Command::Submit { user, request, .. } => self.leases.push(self.newcomer(user, request)),
-                Command::Grant { lease, slices } => self.grant(self.get(*lease).clone(), slices),
-                Command::Claim { lease, claim, victims, displaced } => {
+                Command::Grant { lease, slices, .. } => self.grant(self.get(*lease).clone(), slices),
+                Command::Claim { lease, claim, victims, displaced, .. } => {
                     self.claim(self.get(*lease).clone(), claim, victims, displaced);
                 }
                 Command::Renew(id) => {
@@ -26,7 +26,10 @@ impl Model {
                     self.nodes.extend(nodes.iter().map(|n| (n.name.clone(), n.clone())))
                 }
                 Command::SetPolicy(policy) => self.policy = policy.clone(),
-                Command::Refuse { .. } | Command::AddCredential { .. } | Command::Revoke(_) => {}
+                Command::Turn(_)
+                | Command::Refuse { .. }
+                | Command::AddCredential { .. }
+                | Command::Revoke(_) => {}
                 other => panic!("{other:?} is for jobs, which the simulation checks"),
             }
         }

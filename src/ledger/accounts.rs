@@ -1,0 +1,139 @@
+//! Keeps the accounts of queues, users and classes, and the rules that say whose a lease is.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use super::Ledger;
+use crate::model::{Account, Gpus, Lease, Meter, Party, Ppm, Rules, Season, Slice, Tally};
+
+impl Ledger {
+    pub fn rules(&self) -> &Rules {
+        &self.rules
+    }
+
+    /// Absent until a leader has logged one. Use is counted only from then on, so that a replica
+    /// that starts from a snapshot without accounts agrees with one that replays the log.
+    pub fn season(&self) -> Option<&Season> {
+        self.season.as_ref()
+    }
+
+    /// The GPUs in `slices`.
+    pub fn gpus_in(&self, slices: &[Slice]) -> Gpus {
+        let mut gpus = Gpus::default();
+        for (slice, state) in slices.iter().filter_map(|slice| Some((slice, self.node(&slice.node)?))) {
+            for (part, slot) in
+                slice.gpus.iter().filter_map(|part| Some((part, state.node.slot(&part.uuid)?)))
+            {
+                gpus.shift(&state.node.gpus[slot].kind.model, part.fraction(), 1);
+            }
+        }
+        gpus
+    }
+
+    /// All the fleet's GPUs, in service or not.
+    pub fn pool(&self) -> &Gpus {
+        &self.index.pool
+    }
+
+    pub fn tally(&self, party: &Party) -> Cow<'_, Tally> {
+        self.accounts.get(party).map_or_else(Cow::default, |account| Cow::Borrowed(&account.tally))
+    }
+
+    /// As it stands now.
+    pub fn meter(&self, party: &Party) -> Meter {
+        let mut meter = Meter::default();
+        if let Some(account) = self.accounts.get(party) {
+            meter.clone_from(&account.meter);
+            meter.advance(
+                account.tally.held.total(),
+                self.now(),
+                self.unix_ms(),
+                self.policy.sharing.half_life,
+            );
+        }
+        meter
+    }
+
+    /// All who have, or have had, a lease.
+    pub fn parties(&self) -> impl Iterator<Item = &Party> {
+        self.accounts.keys()
+    }
+
+    /// Counts `lease` in, or with a `sign` of -1 out. The meters must have been read.
+    pub(super) fn count(&mut self, lease: &Lease, sign: i64) {
+        if lease.outcome().is_some() || self.season.is_none() {
+            return;
+        }
+        let (gpus, is_pinned) = (self.gpus_in(lease.slices()), !self.rules.is_preemptible(&lease.request));
+        let (is_held, is_leaving) = (lease.held().is_some(), lease.notice().is_some());
+        for party in parties_of(&self.rules, lease) {
+            let tally = &mut Arc::make_mut(self.accounts.entry(party).or_default()).tally;
+            let sums = [
+                (&mut tally.held, is_held),
+                (&mut tally.leaving, is_leaving),
+                (&mut tally.staying, !is_leaving),
+                (&mut tally.pinned, !is_leaving && is_pinned),
+            ];
+            sums.into_iter().filter(|(_, counts)| *counts).for_each(|(sum, _)| sum.shift_all(&gpus, sign));
+            let (leases, wanted) = match is_held {
+                true => (&mut tally.holders, 0),
+                false => (&mut tally.waiters, lease.request.shape.least_gpus().0 as i64),
+            };
+            *leases = leases.saturating_add_signed(sign);
+            tally.wanted.0 = tally.wanted.0.saturating_add_signed(sign * wanted);
+        }
+    }
+
+    /// Brings up to now the meters that `lease` is about to start or stop running.
+    pub(super) fn read_meters_of(&mut self, lease: &Lease) {
+        parties_of(&self.rules, lease).into_iter().for_each(|party| self.read_meter(party));
+    }
+
+    fn read_meter(&mut self, party: Party) {
+        if self.season.is_some() {
+            let (now, unix_ms, half_life) = (self.now(), self.unix_ms(), self.policy.sharing.half_life);
+            let Account { tally, meter } = Arc::make_mut(self.accounts.entry(party).or_default());
+            meter.advance(tally.held.total(), now, unix_ms, half_life);
+        }
+    }
+
+    pub(super) fn read_all_meters(&mut self) {
+        self.accounts.clone().keys().for_each(|party| self.read_meter(party.clone()));
+    }
+
+    pub(super) fn turn(&mut self, season: &Season) {
+        self.read_all_meters();
+        let before = self.season.replace(season.clone());
+        self.derive_rules();
+        match before {
+            Some(before) => self.edit_accounts(|account| account.meter.turn(&before, season)),
+            None => self.recount_accounts(),
+        }
+    }
+
+    pub(super) fn derive_rules(&mut self) {
+        self.rules = Arc::new(Rules::new(&self.policy.sharing, &self.season.clone().unwrap_or_default()));
+    }
+
+    /// After a change of policy, which may have moved leases to other queues.
+    pub(super) fn recount_accounts(&mut self) {
+        self.edit_accounts(|account| account.tally = Tally::default());
+        self.live.clone().values().for_each(|lease| self.count(lease, 1));
+        // An account that has just been opened has held nothing so far.
+        let (now, unix_ms, half_life) = (self.now(), self.unix_ms(), self.policy.sharing.half_life);
+        self.edit_accounts(|account| account.meter.advance(Ppm(0), now, unix_ms, half_life));
+    }
+
+    fn edit_accounts(&mut self, edit: impl Fn(&mut Account)) {
+        for party in self.accounts.clone().keys() {
+            self.accounts.get_mut(party).into_iter().for_each(|account| edit(Arc::make_mut(account)));
+        }
+    }
+}
+
+fn parties_of(rules: &Rules, lease: &Lease) -> Vec<Party> {
+    let branch = rules.branch_of(lease);
+    let queues = branch.path.iter().cloned().map(Party::Queue);
+    let user = Party::User(branch.name.clone(), lease.user.clone());
+    queues.chain([user]).chain(lease.request.class.clone().map(Party::Class)).collect()
+}

@@ -1,0 +1,151 @@
+//! A policy as it stands in one season: windows and reservations applied, and the tree laid out.
+
+use std::collections::BTreeMap;
+
+use super::{Class, DEFAULT_QUEUE, Lease, Name, Queue, Request, Season, Sharing, limits};
+
+/// A request's priority, with those of its class and queues. Only a greater one preempts.
+pub type Strength = i64;
+
+#[derive(Debug, PartialEq)]
+pub struct Rules {
+    queues: BTreeMap<Name, Branch>,
+    classes: BTreeMap<Name, Class>,
+    /// The deepest queue that lists each user.
+    homes: BTreeMap<Name, Name>,
+    pub is_fair: bool,
+    pub has_guarantees: bool,
+    /// Some guarantee, limit or reserve names a model.
+    pub counts_models: bool,
+}
+
+/// A queue, and its place in the tree.
+#[derive(Debug, PartialEq)]
+pub struct Branch {
+    pub name: Name,
+    pub queue: Queue,
+    /// From the top of the tree down to itself.
+    pub path: Vec<Name>,
+    /// Of the whole path.
+    priority: Strength,
+}
+
+impl Default for Rules {
+    fn default() -> Rules {
+        Rules::new(&Sharing::default(), &Season::default())
+    }
+}
+
+/// Cut short at an unknown parent or at the limit of depth, so that no policy can make it hang.
+fn path_to(queues: &BTreeMap<Name, Queue>, name: &Name) -> Vec<Name> {
+    let parent = |name: &Name| queues[name].parent.clone().filter(|parent| queues.contains_key(parent));
+    let mut path: Vec<_> =
+        std::iter::successors(Some(name.clone()), parent).take(limits::QUEUE_DEPTH).collect();
+    path.reverse();
+    path
+}
+
+impl Rules {
+    pub fn new(sharing: &Sharing, season: &Season) -> Rules {
+        let mut queues = sharing.queues.clone();
+        queues.entry(DEFAULT_QUEUE.into()).or_default();
+        let mut classes: BTreeMap<_, _> =
+            Class::BUILT_IN.map(|name| (name.into(), Class::usual(name))).into();
+        classes.extend(sharing.classes.clone());
+
+        for window in season.windows.iter().filter_map(|name| sharing.windows.get(name)) {
+            for (name, change) in &window.queues {
+                let Some(queue) = queues.get_mut(name) else { continue };
+                queue.priority = change.priority.unwrap_or(queue.priority);
+                queue.weight = change.weight.unwrap_or(queue.weight);
+                change.guarantee.iter().for_each(|quota| queue.guarantee.clone_from(quota));
+                change.limit.iter().for_each(|quota| queue.limit.clone_from(quota));
+            }
+            for (name, &priority) in &window.classes {
+                classes.entry(name.clone()).and_modify(|class| class.priority = priority);
+            }
+        }
+        for reservation in season.reservations.iter().filter_map(|name| sharing.reservations.get(name)) {
+            let queue = reservation.queue.as_ref().filter(|name| queues.contains_key(*name));
+            for name in queue.map(|name| path_to(&queues, name)).unwrap_or_default() {
+                queues.entry(name).and_modify(|queue| queue.guarantee.add(&reservation.gpus));
+            }
+        }
+
+        let branch = |(name, queue): (&Name, &Queue)| {
+            let path = path_to(&queues, name);
+            let priority = path.iter().map(|above| Strength::from(queues[above].priority)).sum();
+            (name.clone(), Branch { name: name.clone(), queue: queue.clone(), path, priority })
+        };
+        let branches: BTreeMap<_, _> = queues.iter().map(branch).collect();
+        let mut shallowest_first: Vec<_> = branches.values().rev().collect();
+        shallowest_first.sort_by_key(|branch| branch.path.len());
+        let homes = shallowest_first
+            .iter()
+            .flat_map(|branch| branch.queue.members.iter().map(|user| (user.clone(), branch.name.clone())));
+        let quotas = queues.values().flat_map(|queue| [&queue.guarantee, &queue.limit]);
+        let mut entries =
+            quotas.chain(classes.values().map(|class| &class.reserve)).flat_map(|it| it.entries());
+        Rules {
+            counts_models: entries.any(move |(model, _)| model.is_some()),
+            has_guarantees: queues.values().any(|queue| !queue.guarantee.is_empty()),
+            is_fair: sharing.fair_share.unwrap_or(!sharing.queues.is_empty()),
+            homes: homes.collect(),
+            queues: branches,
+            classes: classes.clone(),
+        }
+    }
+
+    pub fn queues(&self) -> impl Iterator<Item = &Branch> {
+        self.queues.values()
+    }
+
+    pub fn queue(&self, name: &str) -> Option<&Branch> {
+        self.queues.get(name)
+    }
+
+    /// The queues from the top of the tree down to `branch`.
+    pub fn along<'a>(&'a self, branch: &'a Branch) -> impl DoubleEndedIterator<Item = &'a Branch> + Clone {
+        branch.path.iter().map(|name| &self.queues[name])
+    }
+
+    /// The queue that was asked for, while it exists; else the user's own; else the default.
+    pub fn queue_of(&self, user: &Name, asked: Option<&Name>) -> &Branch {
+        let named = asked.and_then(|name| self.queues.get(name));
+        named.unwrap_or_else(|| &self.queues[self.homes.get(user).map_or(DEFAULT_QUEUE, |home| home)])
+    }
+
+    pub fn branch_of(&self, lease: &Lease) -> &Branch {
+        self.queue_of(&lease.user, lease.request.queue.as_ref())
+    }
+
+    /// By the nearest list of members, at or above `branch`.
+    pub fn is_member(&self, user: &Name, branch: &Branch) -> bool {
+        let listing = self.along(branch).rev().find(|above| !above.queue.members.is_empty());
+        listing.is_none_or(|above| above.queue.members.contains(user))
+    }
+
+    pub fn classes(&self) -> impl Iterator<Item = (&Name, &Class)> {
+        self.classes.iter()
+    }
+
+    /// Work whose class has been removed has none.
+    pub fn class_of(&self, request: &Request) -> Option<&Class> {
+        self.classes.get(request.class.as_ref()?)
+    }
+
+    pub fn is_preemptible(&self, request: &Request) -> bool {
+        self.class_of(request).is_none_or(|class| class.is_preemptible)
+    }
+
+    pub fn strength(&self, user: &Name, request: &Request) -> Strength {
+        let of_class = self.class_of(request).map_or(0, |class| class.priority);
+        Strength::from(request.priority)
+            + Strength::from(of_class)
+            + self.queue_of(user, request.queue.as_ref()).priority
+    }
+
+    pub fn strength_of(&self, lease: &Lease) -> Strength {
+        self.strength(&lease.user, &lease.request)
+    }
+}
