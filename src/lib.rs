@@ -28,6 +28,8 @@ pub mod client;
 #[doc(hidden)]
 pub mod agent;
 #[doc(hidden)]
+pub mod calendar;
+#[doc(hidden)]
 pub mod cli;
 #[doc(hidden)]
 pub mod config;

@@ -9,11 +9,12 @@ const CORE: [&str; 4] = ["model", "ledger", "schedule", "leader"];
 /// What each module may use. A new module needs a line here.
 const ALLOWED: &[(&str, &[&str])] = &[
     ("model", &[]),
+    ("calendar", &["model"]),
     ("ledger", &["model"]),
-    ("schedule", &["model", "ledger"]),
+    ("schedule", &["model", "calendar", "ledger"]),
     ("leader", &["model", "ledger", "schedule"]),
-    ("wire", &["model"]),
-    ("input", &["model", "wire"]),
+    ("wire", &["model", "calendar"]),
+    ("input", &["model", "calendar", "wire"]),
     ("config", &["model", "wire", "input"]),
     ("raft", &["model", "ledger", "config", "wire"]),
     ("server", &["model", "ledger", "schedule", "leader", "wire", "input", "config", "raft"]),
