@@ -10,7 +10,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     std::fs::write(out.join("broker.descriptor"), prost::Message::encode_to_vec(&public))?;
     // Not exhaustive, so that a new field or value breaks no program that uses the library.
     tonic_prost_build::configure()
-        .btree_map(".gpulease.v1.Node")
+        .btree_map(".")
         .type_attribute(".", "#[non_exhaustive]")
         .compile_fds(public)?;
 

@@ -44,6 +44,12 @@ pub struct Args {
     /// Higher is stronger, and preempts lower [default: 0]
     #[arg(long, value_name = "N", allow_hyphen_values = true)]
     priority: Option<String>,
+    /// The queue to count in [default: the one that lists you, else default]
+    #[arg(long, value_name = "NAME")]
+    queue: Option<String>,
+    /// The kind of work: training, inference, interactive, best-effort, or one of the policy's
+    #[arg(long, value_name = "NAME")]
+    class: Option<String>,
     /// The time from notice to eviction [default: the policy's, 30s]
     #[arg(long, value_name = "DURATION", allow_hyphen_values = true)]
     grace: Option<String>,
@@ -110,6 +116,8 @@ impl Args {
             time_limit_ms: read("time", &self.time, amounts::time_limit)?.map(Span::as_millis),
             spread: self.spread,
             name: self.name.clone(),
+            queue: self.queue.clone(),
+            class: self.class.clone(),
         };
         Ok(api::AcquireRequest {
             request: Some(request),

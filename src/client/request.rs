@@ -17,6 +17,16 @@ impl Request {
         Request { priority, ..self }
     }
 
+    /// The queue to count in, in place of the user's own.
+    pub fn with_queue(self, queue: impl Into<String>) -> Request {
+        Request { queue: Some(queue.into()), ..self }
+    }
+
+    /// The kind of work, such as `"inference"` or `"best-effort"`.
+    pub fn with_class(self, class: impl Into<String>) -> Request {
+        Request { class: Some(class.into()), ..self }
+    }
+
     /// How long the lease lasts without a renewal.
     pub fn with_ttl(self, ttl: Duration) -> Request {
         Request { ttl_ms: Some(Span::from(ttl).as_millis()), ..self }

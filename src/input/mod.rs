@@ -18,7 +18,7 @@ use std::path::{Path, PathBuf};
 pub use jobs::{JobId, parse_after, parse_array};
 pub use models::capability_of;
 pub use nodes::{SIMULATED_CPU_MILLI, SIMULATED_MEMORY_MIB, parse_nodes, simulated_node, stand_in_uuid};
-pub use policy::parse_policy;
+pub use policy::{clock, day_name, parse_policy, policy_settings, policy_text};
 pub use requests::parse_requests;
 pub use text::{Source, decode};
 

@@ -62,6 +62,17 @@ pub const CREDENTIALS: usize = 100_000;
 pub const POLICY_USERS: usize = 4_096;
 pub const QUEUES: usize = 4_096;
 pub const QUEUE_DEPTH: usize = 8;
+pub const CLASSES: usize = 64;
+pub const WINDOWS: usize = 32;
+pub const RESERVATIONS: usize = 256;
+/// Names in one list of members, users or nodes.
+pub const POLICY_LIST: usize = 16_384;
+pub const MODELS_PER_QUOTA: usize = 16;
+pub const QUOTA_GPUS: u32 = 10_000_000;
+pub const WEIGHT: u32 = 1_000_000;
+pub const BUDGET_HOURS: u32 = 1_000_000_000;
+/// As a message, with room for what is sent around it.
+pub const POLICY_BYTES: usize = 1_000 << 10;
 pub const GATHER_DEPTH: u32 = 64;
 
 pub const MESSAGE_BYTES: usize = 1 << 20;

@@ -222,6 +222,7 @@ pub(super) fn job_to(lease: &Lease, job: &Job, reason: Option<&String>) -> api::
         on_lost: on_lost_to(job.spec.on_lost).into(),
         retries: job.spec.retries,
         retries_used: job.retries_used,
+        preemptions: job.preemptions,
         array: job.array.map(|(array, _)| array.first),
         array_index: job.array.map(|(_, index)| index),
         array_size: job.array.map(|(array, _)| array.count),

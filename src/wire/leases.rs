@@ -14,7 +14,7 @@ pub fn status_of(lease: &Lease) -> api::LeaseStatus {
     }
 }
 
-pub fn lease_to(LeaseView { lease, now, reason, is_simulated, .. }: LeaseView) -> api::Lease {
+pub fn lease_to(LeaseView { lease, now, reason, is_simulated, queue, strength }: LeaseView) -> api::Lease {
     let (grant, job) = (lease.last_grant(), lease.job.as_deref());
     let outcome = match lease.outcome() {
         None => api::Outcome::Unspecified,
@@ -38,6 +38,8 @@ pub fn lease_to(LeaseView { lease, now, reason, is_simulated, .. }: LeaseView) -
         token: grant.map(|grant| grant.token),
         slices: grant.iter().flat_map(|grant| &grant.slices).map(slice_to).collect(),
         simulated: is_simulated,
+        queue: queue.to_string(),
+        effective_priority: strength,
         rely_for_ms: None,
         expires_in_ms: lease.expires().map(|expires| (expires - now).as_millis()),
         evicted_in_ms: lease.notice().map(|notice| notice.left(now).as_millis()),

@@ -17,7 +17,7 @@ pub use errors::{LEADER_HEADER, is_unapplied, never_connected, refusal_in, root_
 pub use fleet::{hardware_from, node_from, node_to};
 pub use jobs::{check_errand, job_from};
 pub use leases::{event_to, lease_to, renewed_to, status_of};
-pub use policy::{policy_from, policy_to};
+pub use policy::{ANY_MODEL, Naming, class_name, exact_name, policy_from, policy_to};
 pub use request::{ask_from, request_from};
 pub use tokens::{credential_from, credential_to, hash_secret};
 

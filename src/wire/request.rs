@@ -3,7 +3,7 @@
 use ring::digest::{SHA256, digest};
 
 use super::fleet::label_key;
-use super::{api, as_float, cpus, fraction, gpu_memory, memory, term, within};
+use super::{api, as_float, class_name, cpus, exact_name, fraction, gpu_memory, memory, term, within};
 use crate::model::{Ask, Capability, GpuNeed, Invalid, Name, Request, RequestKey, Shape, Span, limits};
 
 pub fn request_from(request: &api::Request) -> Result<Request, Invalid> {
@@ -16,8 +16,8 @@ pub fn request_from(request: &api::Request) -> Result<Request, Invalid> {
         name: request.name.as_deref().map(|name| Name::parse("name", name)).transpose()?,
         grace: request.grace_ms.map(|ms| term("grace", ms)).transpose()?,
         time_limit: request.time_limit_ms.map(time_limit).transpose()?,
-        queue: None,
-        class: None,
+        queue: request.queue.as_deref().map(|name| exact_name("queue", name)).transpose()?,
+        class: request.class.as_deref().map(|name| class_name("class", name)).transpose()?,
     })
 }
 
@@ -106,6 +106,8 @@ pub(super) fn request_to(request: &Request, grace: Span) -> api::Request {
         within: shape.within.as_ref().map(Name::to_string),
         spread: request.spread,
         name: request.name.as_ref().map(Name::to_string),
+        queue: request.queue.as_ref().map(Name::to_string),
+        class: request.class.as_ref().map(Name::to_string),
     }
 }
 

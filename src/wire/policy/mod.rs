@@ -1,5 +1,15 @@
 //! The policy.
 
+mod sharing;
+mod times;
+mod tree;
+mod values;
+
+use prost::Message;
+
+use sharing::{sharing_from, sharing_to};
+pub use values::{ANY_MODEL, Naming, class_name, exact_name};
+
 use super::{api, as_float, fraction, term, within};
 use crate::model::{Invalid, Name, Policy, Ppm, Priority, UserLimits, limits};
 
@@ -14,7 +24,12 @@ fn max_share(value: Option<f64>) -> Result<Option<Ppm>, Invalid> {
     value.map(share).transpose()
 }
 
+fn check_size(policy: &api::Policy) -> Result<(), Invalid> {
+    within("the size in bytes of the policy", policy.encoded_len(), 0, limits::POLICY_BYTES).map(drop)
+}
+
 pub fn policy_from(policy: &api::Policy) -> Result<Policy, Invalid> {
+    check_size(policy)?;
     let defaults = Policy::default();
     let max_grace = policy.max_grace_ms.map_or(Ok(defaults.max_grace), |ms| term("max_grace", ms))?;
     let default_grace = policy.default_grace_ms.map(|ms| term("default_grace", ms)).transpose()?;
@@ -37,15 +52,17 @@ pub fn policy_from(policy: &api::Policy) -> Result<Policy, Invalid> {
             return Err(Invalid::value("user", &user.user, "is listed twice"));
         }
     }
-    Ok(Policy {
+    let policy = Policy {
         default_grace,
         max_grace,
         max_priority: max_priority(policy.max_priority)?.unwrap_or(defaults.max_priority),
         max_share: max_share(policy.max_share)?.unwrap_or(defaults.max_share),
         spread: policy.spread,
         users,
-        sharing: defaults.sharing,
-    })
+        sharing: policy.sharing.as_ref().map_or(Ok(defaults.sharing), |it| sharing_from(it, max_grace))?,
+    };
+    // With its defaults filled in it is larger, and that is how it is shown and applied again.
+    check_size(&policy_to(&policy)).map(|()| policy)
 }
 
 pub fn policy_to(policy: &Policy) -> api::Policy {
@@ -62,5 +79,6 @@ pub fn policy_to(policy: &Policy) -> api::Policy {
         max_share: Some(as_float(policy.max_share)),
         spread: policy.spread,
         users: users.collect(),
+        sharing: Some(sharing_to(&policy.sharing)),
     }
 }

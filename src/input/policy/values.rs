@@ -1,0 +1,66 @@
+//! The values of a policy's settings. Each function takes the key and the text.
+
+use super::entry::Entry;
+use crate::input::{FileError, amounts};
+use crate::model::{Invalid, Name, Span, limits};
+use crate::wire::{self, api, within};
+
+pub const NONE: &str = "none";
+
+pub fn millis(key: &str, text: &str) -> Result<u64, Invalid> {
+    amounts::duration(key, text).map(Span::as_millis)
+}
+
+pub fn grace(key: &str, text: &str) -> Result<u64, Invalid> {
+    wire::term(key, millis(key, text)?).map(Span::as_millis)
+}
+
+pub fn time_limit(key: &str, text: &str) -> Result<u64, Invalid> {
+    within(key, amounts::time_limit(key, text)?, Span::millis(1), limits::MAX_TERM).map(Span::as_millis)
+}
+
+/// Zero for "none".
+pub fn or_none(parse: fn(&str, &str) -> Result<u64, Invalid>) -> impl Fn(&str, &str) -> Result<u64, Invalid> {
+    move |key, text| if text.eq_ignore_ascii_case(NONE) { Ok(0) } else { parse(key, text) }
+}
+
+pub fn whole(least: u32, most: u32) -> impl Fn(&str, &str) -> Result<u32, Invalid> {
+    move |key, text| Ok(within(key, amounts::whole(key, text)?, least.into(), most.into())? as u32)
+}
+
+/// One that is added to another, and so may be negative.
+pub fn priority(key: &str, text: &str) -> Result<i32, Invalid> {
+    let most = i64::from(limits::PRIORITY);
+    let value =
+        text.parse().map_err(|_| Invalid::value(key, text, "must be a whole number, like 10 or -10"))?;
+    Ok(within(key, value, -most, most)? as i32)
+}
+
+pub fn number(key: &str, text: &str) -> Result<f64, Invalid> {
+    let number = text.parse().ok().filter(|number: &f64| number.is_finite());
+    number.ok_or_else(|| Invalid::value(key, text, "is not a number; write it like 8 or 0.5, without a unit"))
+}
+
+pub fn share(key: &str, text: &str) -> Result<f64, Invalid> {
+    let (number, per) = text.strip_suffix('%').map_or((text, 1.0), |number| (number.trim(), 100.0));
+    let share = number.parse::<f64>().ok().map(|number| number / per);
+    share.filter(|&share| wire::fraction("", share).is_ok()).ok_or_else(|| {
+        Invalid::value(key, text, "must be above 0 and at most 1; write half as 0.5 or \"50%\"")
+    })
+}
+
+pub fn switch(key: &str, text: &str) -> Result<bool, Invalid> {
+    text.to_lowercase().parse().map_err(|_| Invalid::value(key, text, "must be true or false"))
+}
+
+/// A number of GPUs, a table of them by model, or "none".
+pub fn quota(entry: &Entry) -> Result<api::Quota, FileError> {
+    let gpus = if entry.is_table() {
+        entry.each("the model", Name::parse, |model| model.read(number))?
+    } else if entry.text()?.eq_ignore_ascii_case(NONE) {
+        [].into()
+    } else {
+        [(wire::ANY_MODEL.into(), entry.read(number)?)].into()
+    };
+    Ok(api::Quota { gpus })
+}
