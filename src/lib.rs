@@ -54,6 +54,8 @@ pub mod server;
 #[doc(hidden)]
 pub mod shim;
 #[doc(hidden)]
+pub mod sim;
+#[doc(hidden)]
 pub mod wire;
 
 pub use client::{Client, Error, Held, Notice};

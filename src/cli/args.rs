@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand};
 
-use super::{agent, bench, guard, hold, jobs, policy, replay, request, run, serve, tokens, up};
+use super::{agent, bench, guard, hold, jobs, policy, replay, request, run, serve, sim, tokens, up};
 use crate::input::{JobId, amounts};
 use crate::model::{Invalid, Span, limits};
 use crate::wire::within;
@@ -165,6 +165,9 @@ pub enum Command {
     Replay(replay::Args),
     /// Measure acquire-and-release cycles
     Bench(bench::Args),
+    /// Try the scheduler on a trace, without a cluster
+    #[command(subcommand)]
+    Sim(sim::Command),
 }
 
 #[derive(Subcommand)]

@@ -21,6 +21,7 @@ mod request;
 mod run;
 mod serve;
 mod signals;
+mod sim;
 mod terminal;
 mod tokens;
 mod up;
@@ -103,6 +104,7 @@ async fn run(global: &Global, command: Command) -> Outcome {
         Command::Token(command) => tokens::run(global, command).await,
         Command::Replay(args) => replay::run(global, args).await,
         Command::Bench(args) => bench::run(global, args).await,
+        Command::Sim(command) => sim::run(global, command),
     }
 }
 

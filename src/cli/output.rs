@@ -44,17 +44,23 @@ pub fn json_line(value: &Value) -> io::Result<()> {
 }
 
 /// Columns as wide as their contents, with `-` for an empty cell.
-pub fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> io::Result<()> {
+pub fn table(rows: impl IntoIterator<Item = impl IntoIterator<Item = String>>) -> io::Result<()> {
     let cell = |text: String| if text.is_empty() { "-".into() } else { plain(text) };
-    let rows: Vec<_> = rows.into_iter().map(|row| row.map(cell)).collect();
+    let rows: Vec<Vec<_>> = rows.into_iter().map(|row| row.into_iter().map(cell).collect()).collect();
     let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
-    let widths: [usize; N] = std::array::from_fn(width);
+    let widths: Vec<_> = (0..rows.first().map_or(0, Vec::len)).map(width).collect();
     let mut out = io::BufWriter::new(io::stdout().lock());
     for row in &rows {
-        let cells = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}"));
+        let cells = row.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}"));
         writeln!(out, "{}", cells.collect::<Vec<_>>().join("  ").trim_end())?;
     }
     out.flush()
+}
+
+/// A CSV cell that no spreadsheet takes for a formula.
+pub fn inert(text: &str) -> String {
+    let mark = if text.trim_start().starts_with(['=', '+', '-', '@']) { "'" } else { "" };
+    format!("{mark}{}", plain(text))
 }
 
 pub fn or_blank(value: Option<impl Display>) -> String {

@@ -11,16 +11,20 @@ mod policy;
 mod requests;
 mod table;
 mod text;
+mod traces;
 
 use std::fmt;
 use std::path::{Path, PathBuf};
 
 pub use jobs::{JobId, parse_after, parse_array};
 pub use models::capability_of;
-pub use nodes::{SIMULATED_CPU_MILLI, SIMULATED_MEMORY_MIB, parse_nodes, simulated_node, stand_in_uuid};
+pub use nodes::{
+    SIMULATED_CPU_MILLI, SIMULATED_MEMORY_MIB, parse_nodes, simulated_node, simulated_nodes, stand_in_uuid,
+};
 pub use policy::{clock, day_name, parse_policy, policy_settings, policy_text};
 pub use requests::parse_requests;
 pub use text::{Source, decode};
+pub use traces::{Faults, parse_faults, parse_trace, wall_time};
 
 /// A fault in a file, and where it is.
 #[derive(Debug)]

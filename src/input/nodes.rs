@@ -93,6 +93,17 @@ pub fn stand_in_uuid(key: &str) -> String {
     format!("GPU-{}-{}-{}-{}-{}", &hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..])
 }
 
+/// How many nodes `80x8xV100` or `8xV100` is, and the spec of each.
+pub fn simulated_nodes(spec: &str) -> Result<(usize, &str), Invalid> {
+    let is_spec =
+        |text: &str| text.split_once(['x', 'X']).is_some_and(|(n, _)| n.trim().parse::<u64>().is_ok());
+    let Some((copies, each)) = spec.split_once(['x', 'X']).filter(|(_, each)| is_spec(each)) else {
+        return Ok((1, spec));
+    };
+    let copies = amounts::whole("simulate", copies)?;
+    Ok((wire::within("the number of nodes", copies, 1, limits::NODES as u64)? as usize, each))
+}
+
 /// A node from a spec such as `8xH100` or `2x12GiB`.
 pub fn simulated_node(name: &str, spec: &str) -> Result<api::Node, Invalid> {
     let bad = |problem: &str| Invalid::value("simulate", spec, problem);

@@ -5,26 +5,33 @@ use super::{FileError, Source, amounts};
 use crate::model::{Invalid, limits};
 use crate::wire::{self, api};
 
-const GPU_MILLI: Column = &["gpu_milli"];
+pub(super) const GPU_MILLI: Column = &["gpu_milli"];
 const NAME: Column = &["name"];
 const MODELS: Column = &["model", "models", "gpu_spec"];
 const PRIORITY: Column = &["priority"];
 
+/// The columns of a request beside `gpus`.
+pub(super) const OPTIONAL: [Column; 7] = [NAME, GPU_MILLI, GPU_MEMORY, CPUS, MEMORY, MODELS, PRIORITY];
+
 /// Reads and checks a whole trace.
 pub fn parse_requests(source: &Source) -> Result<Vec<api::Request>, FileError> {
-    table::read(source, &[GPUS], &[NAME, GPU_MILLI, GPU_MEMORY, CPUS, MEMORY, MODELS, PRIORITY], |row| {
-        let priority = row.parse(PRIORITY, amounts::whole)?.unwrap_or(0);
-        let request = api::Request {
-            name: row.text(NAME).map(Into::into),
-            gpus: gpus_in(row)?,
-            gpu_memory_mib: row.size(GPU_MEMORY)?.map(|size| size.0),
-            cpu_milli: row.cpus()?.map(|cpus| cpus.0).filter(|&milli| milli > 0),
-            memory_mib: row.size(MEMORY)?.map(|size| size.0).filter(|&mib| mib > 0),
-            models: row.text(MODELS).map(table::list).unwrap_or_default(),
-            priority: wire::within("priority", priority, 0, limits::PRIORITY.into())? as u32,
-            ..api::Request::default()
-        };
+    table::read(source, &[GPUS], &OPTIONAL, |row| {
+        let request = request_in(row)?;
         wire::request_from(&request).map(|_| request)
+    })
+}
+
+pub(super) fn request_in(row: &Row<'_>) -> Result<api::Request, Invalid> {
+    let priority = row.parse(PRIORITY, amounts::whole)?.unwrap_or(0);
+    Ok(api::Request {
+        name: row.text(NAME).map(Into::into),
+        gpus: gpus_in(row)?,
+        gpu_memory_mib: row.size(GPU_MEMORY)?.map(|size| size.0),
+        cpu_milli: row.cpus()?.map(|cpus| cpus.0).filter(|&milli| milli > 0),
+        memory_mib: row.size(MEMORY)?.map(|size| size.0).filter(|&mib| mib > 0),
+        models: row.text(MODELS).map(table::list).unwrap_or_default(),
+        priority: wire::within("priority", priority, 0, limits::PRIORITY.into())? as u32,
+        ..api::Request::default()
     })
 }
 

@@ -51,6 +51,31 @@ fn unclosed_quote(text: &str, separator: u8) -> Option<u64> {
     (line < extended.lines().count() as u64).then_some(line)
 }
 
+fn names(record: &StringRecord) -> Vec<String> {
+    record.iter().map(column_name).collect()
+}
+
+fn matching(header: &[String], column: Column) -> usize {
+    header.iter().filter(|name| column.contains(&name.as_str())).count()
+}
+
+fn score(header: &[String], columns: &[Column]) -> usize {
+    columns.iter().filter(|column| matching(header, column) > 0).count()
+}
+
+/// Each row that could be the header, with its separator and line.
+fn headers(text: &str) -> impl Iterator<Item = (u8, u64, Vec<String>)> {
+    SEPARATORS.into_iter().flat_map(move |separator| {
+        let first = records(text, separator).take(MAX_PREAMBLE);
+        first.map(move |(line, record)| (separator, line, names(&record)))
+    })
+}
+
+/// The most of `columns` that one row near the top names.
+pub fn count_columns(source: &Source, columns: &[Column]) -> usize {
+    headers(&source.text).map(|(.., header)| score(&header, columns)).max().unwrap_or(0)
+}
+
 /// Reads each row. The header is the first row that names the most of `required`, then of `known`.
 pub fn read<T>(
     source: &Source,
@@ -58,19 +83,7 @@ pub fn read<T>(
     known: &[Column],
     mut read_row: impl FnMut(&Row<'_>) -> Result<T, Invalid>,
 ) -> Result<Vec<T>, FileError> {
-    let names = |record: &StringRecord| record.iter().map(column_name).collect::<Vec<_>>();
-    let matching = |header: &[String], column: Column| {
-        header.iter().filter(|name| column.contains(&name.as_str())).count()
-    };
-    let headers = SEPARATORS.into_iter().flat_map(|separator| {
-        records(&source.text, separator)
-            .take(MAX_PREAMBLE)
-            .map(move |(line, record)| (separator, line, names(&record)))
-    });
-    let score = |header: &[String], columns: &[Column]| {
-        columns.iter().filter(|column| matching(header, column) > 0).count()
-    };
-    let best = headers.min_by_key(|(_, line, header)| {
+    let best = headers(&source.text).min_by_key(|(_, line, header)| {
         (std::cmp::Reverse((score(header, required), score(header, known))), *line)
     });
     let Some((separator, header_line, header)) = best else {

@@ -66,7 +66,7 @@ pub struct Imported {
 
 pub type Answer = Result<Reply, Refusal>;
 
-pub(super) fn answer(planner: &mut Planner, caller: &Caller, call: Call) -> Answer {
+pub fn answer(planner: &mut Planner, caller: &Caller, call: Call) -> Answer {
     match call {
         Call::Acquire(ask) => super::acquire::acquire(planner, caller, ask),
         Call::Submit(job) => super::jobs::submit(planner, caller, *job),

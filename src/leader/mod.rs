@@ -11,7 +11,7 @@ mod jobs;
 
 use std::collections::VecDeque;
 
-pub use calls::{Answer, Call, Imported, Reply, check_access};
+pub use calls::{Answer, Call, Imported, Reply, answer, check_access};
 
 use crate::ledger::{Ledger, Violation};
 use crate::model::{Batch, Caller, Command, Span, Time, limits};
@@ -153,7 +153,8 @@ impl<T> Leader<T> {
     }
 }
 
-fn act_on_deadline(planner: &mut Planner) -> bool {
+/// Acts on the earliest deadline, and says whether one had passed.
+pub fn act_on_deadline(planner: &mut Planner) -> bool {
     match planner.ledger().next_deadline() {
         Some((deadline, lease)) if deadline <= planner.ledger().now() => {
             planner.decide(Command::Timeout(lease))

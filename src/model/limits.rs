@@ -87,3 +87,13 @@ pub const BACKLOG: usize = 16_384;
 pub const LONG_POLL: Span = Span::secs(60);
 
 pub const FILE_BYTES: u64 = 64 << 20;
+
+/// The jobs of a trace that is replayed, and the time from its start to its last submission.
+pub const SIM_JOBS: usize = LIVE_LEASES;
+pub const SIM_SPAN: Span = Span::secs(3_650 * 86_400);
+/// The checkpoints of one replay, each of which is a batch.
+pub const SIM_CHECKPOINTS: u64 = 100_000_000;
+/// A replay is given up once no job has ended or saved its work for this long.
+pub const SIM_PATIENCE: Span = Span::secs(100 * 86_400);
+/// The policy files that one replay compares.
+pub const SIM_POLICIES: usize = 6;

@@ -25,6 +25,7 @@ mod session;
 mod shared;
 mod sharing;
 mod steward;
+mod trace;
 mod units;
 mod why;
 
@@ -53,5 +54,6 @@ pub use sharing::{
     Budget, Class, DEFAULT_QUEUE, GpuTime, Period, Queue, QueueChange, Reservation, Season, Sharing, Window,
 };
 pub use steward::{Step, Steward, Want};
+pub use trace::{Outage, Trace, TracedJob};
 pub use units::{Mib, MilliCpus, Ppm, Span, Time, count};
 pub use why::{Victim, Why};

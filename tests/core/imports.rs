@@ -13,6 +13,7 @@ const ALLOWED: &[(&str, &[&str])] = &[
     ("ledger", &["model"]),
     ("schedule", &["model", "calendar", "ledger"]),
     ("leader", &["model", "ledger", "schedule"]),
+    ("sim", &["model", "ledger", "schedule", "leader"]),
     ("wire", &["model", "calendar"]),
     ("input", &["model", "calendar", "wire"]),
     ("config", &["model", "wire", "input"]),

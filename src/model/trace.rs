@@ -1,0 +1,47 @@
+//! What a cluster was asked to do and what broke meanwhile, for the simulator to replay.
+
+use std::collections::BTreeMap;
+
+use super::{Name, Priority, Shape, Span, Time};
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Trace {
+    /// In the order of their submission. If the file has dates, the first is at time zero.
+    pub jobs: Vec<TracedJob>,
+    /// The wall time of time zero, if the file has dates.
+    pub start_unix_ms: Option<u64>,
+    /// How many rows are no job to replay, by what they are instead.
+    pub skipped: BTreeMap<&'static str, usize>,
+    /// How many jobs have GPUs that do not divide among their nodes, and so ask for more here.
+    pub rounded_up: usize,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct TracedJob {
+    pub name: Name,
+    pub user: Name,
+    pub submit: Time,
+    /// The work that it has to do. No scheduler sees this.
+    pub run: Span,
+    pub shape: Shape,
+    pub priority: Priority,
+    pub time_limit: Option<Span>,
+    pub queue: Option<Name>,
+    pub class: Option<Name>,
+}
+
+/// A time for which a node is down. It may have no length, and may overlap another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Outage {
+    /// The node's position in the fleet.
+    pub node: usize,
+    pub from: Time,
+    pub until: Time,
+}
+
+impl TracedJob {
+    /// A job of priority 0 that names no limit, queue or class.
+    pub fn new(name: Name, user: Name, submit: Time, run: Span, shape: Shape) -> TracedJob {
+        TracedJob { name, user, submit, run, shape, priority: 0, time_limit: None, queue: None, class: None }
+    }
+}

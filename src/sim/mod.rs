@@ -1,0 +1,3 @@
+//! Tries the real ledger and scheduler on a trace, without a cluster.
+
+pub mod replay;

@@ -1,0 +1,192 @@
+//! The ledger and whoever decides on it, with agents that are never late and never silent.
+
+use std::collections::BTreeSet;
+
+use super::baseline::{Baseline, Decider};
+use super::{Setup, time_limit_of};
+use crate::leader::{self, Call};
+use crate::ledger::{Ledger, Violation};
+use crate::model::{
+    Agent, Ask, Blob, BlobId, Caller, Command, Host, JobAsk, JobSpec, LeaseId, Node, OnLost, Policy, Request,
+    Role, Shape, Shared, Span, Submission, Time, TracedJob, limits,
+};
+use crate::schedule::Planner;
+
+/// A scheduler that needs more batches than this at one instant will never be quiet.
+const BATCHES_PER_INSTANT: usize = 100_000;
+const NO_PROGRAM: BlobId = BlobId([0; 32]);
+
+pub struct Cluster {
+    planner: Planner,
+    baseline: Option<Decider>,
+    start_unix_ms: u64,
+    /// The next batch brings the ledger's clock up to this.
+    pub now: Time,
+    /// The leases that batches may have granted, given notice or taken back.
+    changed: BTreeSet<LeaseId>,
+}
+
+impl Cluster {
+    pub fn new(setup: Setup<'_>, policy: &Policy, baseline: Option<Baseline>) -> Result<Cluster, String> {
+        let with_agent = |node: &Node| {
+            let host = Host { address: node.name.clone(), only_account: None, gaps: Vec::new() };
+            Node { host: Some(host), ..node.clone() }
+        };
+        let nodes: Vec<_> = setup.nodes.iter().map(with_agent).collect();
+        let mut cluster = Cluster {
+            planner: Planner::new(Ledger::default()),
+            baseline: baseline.map(|baseline| Decider::new(baseline, &nodes)),
+            start_unix_ms: setup.start_unix_ms,
+            now: Time(0),
+            changed: BTreeSet::new(),
+        };
+        let policy = match baseline {
+            Some(_) => Policy { default_grace: policy.default_grace, ..Policy::default() },
+            None => policy.clone(),
+        };
+        let joins = nodes.into_iter().zip(1..).flat_map(|(node, id)| {
+            let open = Command::Open(node.name.clone());
+            [Command::Join { agent: Agent { id, run: 1, ttl: Span(u64::MAX) }, node }, open]
+        });
+        cluster.apply(joins.chain([Command::SetPolicy(policy)]))?;
+        Ok(cluster)
+    }
+
+    pub fn ledger(&self) -> &Ledger {
+        self.planner.ledger()
+    }
+
+    pub fn take_changed(&mut self) -> BTreeSet<LeaseId> {
+        std::mem::take(&mut self.changed)
+    }
+
+    fn batch<T>(&mut self, plan: impl FnOnce(&mut Planner, Option<&mut Decider>) -> T) -> Result<T, String> {
+        let elapsed = self.now - self.ledger().now();
+        let unix_ms = self.start_unix_ms + Span(self.now.0).as_millis();
+        let mut result = None;
+        let batch =
+            self.planner.batch(elapsed, unix_ms, |it| result = Some(plan(it, self.baseline.as_mut())));
+        for command in &batch.commands {
+            match command {
+                Command::Grant { lease, .. } | Command::Timeout(lease) | Command::Evict { lease, .. } => {
+                    self.changed.insert(*lease);
+                }
+                Command::Claim { victims, .. } => self.changed.extend(victims),
+                Command::Finish { member, .. } => _ = self.changed.insert(member.lease),
+                _ => {}
+            }
+            self.baseline.iter_mut().for_each(|it| it.observe(self.planner.ledger(), command));
+        }
+        match self.planner.take_mistakes().first() {
+            Some(mistake) => Err(self.refused(mistake)),
+            None => Ok(result.expect("a batch runs its plan")),
+        }
+    }
+
+    fn refused(&self, violation: &Violation) -> String {
+        format!("the ledger refused a decision {} into the trace: {violation}", Span(self.now.0))
+    }
+
+    /// Applies what agents would report, and decides nothing.
+    pub fn apply(&mut self, commands: impl IntoIterator<Item = Command>) -> Result<(), String> {
+        let result = self.batch(|planner, _| commands.into_iter().try_for_each(|it| planner.apply(it)))?;
+        result.map_err(|violation| self.refused(&violation))
+    }
+
+    /// Queues the job, or says why it is refused.
+    pub fn submit(&mut self, job: &TracedJob) -> Result<Result<LeaseId, String>, String> {
+        let (user, is_ours, rules) = (job.user.clone(), self.baseline.is_none(), self.ledger().rules());
+        let mut request = Request {
+            shape: Shape { run_as: Some(user.clone()), ..job.shape.clone() },
+            priority: job.priority,
+            ttl: limits::DEFAULT_JOB_TTL,
+            spread: false,
+            name: None,
+            grace: None,
+            time_limit: Some(time_limit_of(job)),
+            queue: job.queue.clone().filter(|queue| rules.queue(queue).is_some()),
+            class: job.class.clone().filter(|_| is_ours),
+        };
+        // A job is not refused for a limit that it never asked for.
+        if let Some(most) = rules.class_of(&request).and_then(|class| class.time_limit) {
+            request.time_limit = job.time_limit.or(request.time_limit.min(Some(most)));
+        }
+        let spec = JobSpec {
+            program: NO_PROGRAM,
+            environment: NO_PROGRAM,
+            summary: job.name.clone(),
+            on_lost: OnLost::Wait,
+            retries: 0,
+            is_attached: false,
+            is_by_admin: false,
+            throttle: None,
+        };
+        let blobs = vec![Shared::new(Blob { id: NO_PROGRAM, bytes: Vec::new() })];
+        let (indexes, key) = (Vec::new(), None);
+        self.batch(|planner, _| {
+            if is_ours {
+                let ask =
+                    JobAsk { ask: Ask { request, wait: true, key }, spec, blobs, indexes, after: vec![] };
+                let caller = Caller { user, role: Role::User };
+                leader::answer(planner, &caller, Call::Submit(Box::new(ask))).map_err(|it| it.message)?;
+            } else {
+                planner.check_possible(&user, &request).map_err(|it| it.message)?;
+                let new = Submission { user, request, key, spec, blobs, indexes, after: vec![] };
+                planner.apply(Command::SubmitJobs(Box::new(new))).map_err(|it| it.to_string())?;
+            }
+            Ok(planner.ledger().last_lease_id())
+        })
+    }
+
+    /// Acts on the deadlines that have passed, and serves the queue until it is quiet.
+    pub fn settle(&mut self) -> Result<(), String> {
+        for _ in 0..BATCHES_PER_INSTANT {
+            self.batch(|planner, baseline| {
+                if !planner.is_mid_pass() {
+                    while leader::act_on_deadline(planner) {}
+                    planner.refill_budget();
+                }
+                match baseline {
+                    Some(baseline) => baseline.serve_queue(planner),
+                    None => _ = planner.serve_queue(),
+                }
+            })?;
+            let is_quiet = self.baseline.is_some() || self.planner.is_quiet();
+            if is_quiet && self.next_deadline().is_none_or(|deadline| deadline > self.now) {
+                return Ok(());
+            }
+        }
+        Err(format!("the scheduler never came to rest, {} into the trace", Span(self.now.0)))
+    }
+
+    fn next_deadline(&self) -> Option<Time> {
+        self.ledger().next_deadline().map(|(time, _)| time)
+    }
+
+    /// When time alone next calls for a batch.
+    pub fn wake_at(&self) -> Option<Time> {
+        let is_at_work = self.baseline.is_none() && self.ledger().live_count() > 0;
+        let alarm = is_at_work.then(|| self.planner.next_alarm()).flatten();
+        let alarm = alarm.map(|pause| self.now + pause.max(leader::TICK));
+        alarm.into_iter().chain(self.next_deadline()).min()
+    }
+
+    /// When the scheduler says that a waiter will start. A baseline is not asked.
+    pub fn estimate(&mut self, id: LeaseId) -> Option<Option<Time>> {
+        self.baseline.is_none().then(|| self.planner.estimate(id).map(|wait| self.now + wait))
+    }
+}
+
+/// What a planner that makes no forecasts says.
+#[allow(dead_code)]
+trait Forecast {
+    fn next_alarm(&self) -> Option<Span> {
+        None
+    }
+
+    fn estimate(&mut self, _: LeaseId) -> Option<Span> {
+        None
+    }
+}
+
+impl Forecast for Planner {}
