@@ -39,6 +39,7 @@ pub fn lease(lease: &api::Lease) -> Value {
         "error_message": job.error_message, "job": lease.job.as_ref().map(details),
         "ttl": seconds(request.ttl_ms), "grace": seconds(request.grace_ms), "rely_for": seconds(lease.rely_for_ms),
         "expires_in": seconds(lease.expires_in_ms), "evicted_in": seconds(lease.evicted_in_ms),
+        "run_seconds": seconds(lease.run_ms),
         "simulated": lease.simulated, "submitted": time(lease.submitted_unix_ms),
         "request": {
             "gpus": request.gpus, "gpu_memory_mib": request.gpu_memory_mib, "nodes": request.nodes,

@@ -39,6 +39,7 @@ impl Ledger {
             state: State::Queued { expires: Time::NEVER, claim: None },
             key,
             job: job.map(Box::new),
+            ran: None,
         };
         lease.state = State::Queued { expires: lease.expiry_from(self.now()), claim: None };
         self.store(None, lease, Some(EventKind::Submitted), effects);
@@ -231,10 +232,14 @@ impl Ledger {
     pub(super) fn store(
         &mut self,
         before: Option<Arc<Lease>>,
-        lease: Lease,
+        mut lease: Lease,
         event: Option<EventKind>,
         effects: &mut Effects,
     ) -> Arc<Lease> {
+        // Not before the first season, so that an old log and an old snapshot give one ledger.
+        if lease.held().is_none() && self.season.is_some() {
+            lease.ran = before.as_ref().and_then(|before| before.run_time(self.now()));
+        }
         if before.as_ref().is_some_and(|before| before.held().is_some()) != lease.held().is_some() {
             self.read_meters_of(&lease);
         }

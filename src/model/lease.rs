@@ -36,6 +36,9 @@ pub struct Lease {
     pub key: Option<RequestKey>,
     #[n(8)]
     pub job: Option<Box<Job>>,
+    /// How long it held room, in all the attempts that are over.
+    #[n(9)]
+    pub ran: Option<Span>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
@@ -250,6 +253,12 @@ impl Lease {
             State::Running { grant, .. } | State::Stopping { grant, .. } => Some(grant),
             State::Queued { .. } | State::Ended { .. } => None,
         }
+    }
+
+    /// How long it has held room by `now`, in all its attempts.
+    pub fn run_time(&self, now: Time) -> Option<Span> {
+        let current = self.held().map(|grant| now - grant.at);
+        self.ran.into_iter().chain(current).reduce(|before, since| Span(before.0.saturating_add(since.0)))
     }
 
     /// The grant in force, or the one that the lease ended with.

@@ -47,6 +47,7 @@ pub fn lease_to(LeaseView { lease, now, reason, is_simulated, queue, strength }:
             Some(job) => (grant.is_some() || !job.past.is_empty()).then_some(job.waited.0),
             None => grant.map(|grant| (grant.at - lease.submitted).0),
         },
+        run_ms: lease.run_time(now).map(Span::as_millis),
         submitted_unix_ms: lease.submitted_unix_ms,
     }
 }

@@ -5,7 +5,7 @@ use serde::de::DeserializeOwned;
 
 use super::{Entry, Jobs, Moment, NEVER_RAN, wall_time};
 use crate::input::{FileError, Source};
-use crate::model::{Invalid, Span, limits};
+use crate::model::{DEFAULT_QUEUE, Invalid, Span, limits};
 use crate::wire::{api, within};
 
 #[derive(Deserialize)]
@@ -93,7 +93,8 @@ fn add(lease: Lease, jobs: &mut Jobs) -> Result<(), Invalid> {
         run: Span::millis(thousandths(run)),
         request,
         user: Some(&lease.user),
-        queue: lease.queue.as_deref(),
+        // It is where a job lands for want of another, and the policy on trial may have one.
+        queue: lease.queue.as_deref().filter(|&queue| queue != DEFAULT_QUEUE),
         class: lease.class.as_deref(),
     })
 }
