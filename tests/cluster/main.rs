@@ -17,4 +17,5 @@ mod jobs;
 mod library;
 mod openb;
 mod raft;
+mod replay;
 mod up;

@@ -14,7 +14,7 @@ const POLICY: &str = "max_share = 0.5\ndefault_grace = \"10s\"\n\n[users.\"é\"]
 
 type Parser<T> = fn(&Source) -> Result<T, FileError>;
 
-fn read<T>(parse: Parser<T>, bytes: impl AsRef<[u8]>) -> Result<T, String> {
+pub fn read<T>(parse: Parser<T>, bytes: impl AsRef<[u8]>) -> Result<T, String> {
     decode(Path::new("file"), bytes.as_ref())
         .and_then(|source| parse(&source))
         .map_err(|error| error.to_string())
@@ -39,7 +39,7 @@ fn encodings(text: &str) -> Vec<Vec<u8>> {
 }
 
 /// The same table as other programs and people would write it.
-fn layouts(table: &str) -> Vec<String> {
+pub fn layouts(table: &str) -> Vec<String> {
     let (header, rows) = table.split_once('\n').unwrap();
     let each_line = |change: &dyn Fn(&str) -> String| table.lines().map(|line| change(line) + "\n").collect();
     vec![
@@ -59,7 +59,7 @@ fn layouts(table: &str) -> Vec<String> {
 }
 
 #[track_caller]
-fn all_read_alike<T: Debug + PartialEq>(parse: Parser<T>, original: &str, variants: &[String]) {
+pub fn all_read_alike<T: Debug + PartialEq>(parse: Parser<T>, original: &str, variants: &[String]) {
     let expected = Ok(read(parse, original).unwrap());
     for variant in variants {
         encodings(variant).iter().for_each(|bytes| assert_eq!(read(parse, bytes), expected, "{variant:?}"));
@@ -68,7 +68,7 @@ fn all_read_alike<T: Debug + PartialEq>(parse: Parser<T>, original: &str, varian
 
 /// The line that a message gives is the same in every encoding.
 #[track_caller]
-fn all_refused<T: Debug>(parse: Parser<T>, cases: &[(&str, &str)]) {
+pub fn all_refused<T: Debug>(parse: Parser<T>, cases: &[(&str, &str)]) {
     for (text, expected) in cases {
         for bytes in encodings(text) {
             let message = read(parse, bytes).expect_err(text);

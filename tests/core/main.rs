@@ -18,5 +18,7 @@ mod ledger;
 mod messages;
 mod naive;
 mod properties;
+mod replay;
 mod scale;
 mod script;
+mod traces;
