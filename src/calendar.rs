@@ -4,10 +4,10 @@
 //! and an hour that is repeated is in its windows twice.
 
 use jiff::Timestamp;
-use jiff::civil::date;
+use jiff::civil::{Weekday, date};
 use jiff::tz::TimeZone;
 
-use crate::model::{Invalid, Season, Sharing};
+use crate::model::{Invalid, Period, Season, Sharing};
 
 const MINUTE_MS: u64 = 60_000;
 
@@ -42,4 +42,16 @@ pub fn season(sharing: &Sharing, unix_ms: u64) -> (Season, u64) {
     let shift = zone.following(instant).next().map(|shift| shift.timestamp().as_millisecond() as u64);
     let dates = sharing.reservations.values().flat_map(|it| [it.start_unix_ms, it.end_unix_ms]);
     (season, dates.chain(shift).filter(|&at| at > unix_ms).fold(by_the_clock, u64::min))
+}
+
+/// When the `period` that `unix_ms` is in ends.
+pub fn end_of(sharing: &Sharing, period: Period, unix_ms: u64) -> Option<u64> {
+    let zone = zone(&sharing.time_zone).ok()?;
+    let today = zone.to_datetime(Timestamp::from_millisecond(unix_ms.try_into().ok()?).ok()?).date();
+    let next = match period {
+        Period::Day => today.tomorrow(),
+        Period::Week => today.nth_weekday(1, Weekday::Monday),
+        Period::Month => today.last_of_month().tomorrow(),
+    };
+    zone.to_timestamp(next.ok()?.at(0, 0, 0, 0)).ok()?.as_millisecond().try_into().ok()
 }

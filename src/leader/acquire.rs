@@ -1,17 +1,18 @@
 //! Admits a request, once: a retry gets the first answer.
 
 use super::calls::{Answer, apply, show};
+use super::terms;
 use crate::ledger::Remembered;
-use crate::model::{Ask, Caller, Command, LeaseId, Refusal, RefusalKind, RequestKey, Slice, limits};
-use crate::schedule::Planner;
+use crate::model::{Ask, Caller, Command, LeaseId, Refusal, RefusalKind, RequestKey, limits};
+use crate::schedule::{Placement, Planner};
 
-pub(super) fn acquire(planner: &mut Planner, caller: &Caller, ask: Ask) -> Answer {
+pub(super) fn acquire(planner: &mut Planner, caller: &Caller, mut ask: Ask) -> Answer {
     once(planner, ask.key, |planner| {
-        let slices = admit(planner, caller, &ask, 1)?;
+        let placement = admit(planner, caller, &mut ask, 1)?;
         apply(planner, Command::Submit { user: caller.user.clone(), request: ask.request, key: ask.key })?;
         let lease = planner.ledger().last_lease_id();
-        match slices {
-            Some(slices) => drop(planner.decide(Command::grant(lease, slices))),
+        match placement {
+            Some(placement) => planner.grant(lease, placement, 0),
             None => planner.advance(lease),
         }
         Ok(lease)
@@ -37,26 +38,21 @@ pub(super) fn once(
     show(planner, lease)
 }
 
-/// The slices that are free for the first of `copies` of the request, or `None` if it is to wait.
+/// The room that is free for the first of `copies` of the request, or `None` if it is to wait.
 pub(super) fn admit(
     planner: &mut Planner,
     caller: &Caller,
-    ask: &Ask,
+    ask: &mut Ask,
     copies: usize,
-) -> Result<Option<Vec<Slice>>, Refusal> {
-    let (ledger, request) = (planner.ledger(), &ask.request);
-    let (max_priority, max_grace) = (ledger.policy().max_priority_of(caller), ledger.policy().max_grace);
-    if request.priority > max_priority {
-        return Err(Refusal::priority_over_cap(request.priority, max_priority, &caller.user));
-    }
-    if let Some(grace) = request.grace.filter(|&grace| grace > max_grace) {
-        return Err(Refusal::grace_over_cap(grace, max_grace));
-    }
+) -> Result<Option<Placement>, Refusal> {
+    let ledger = planner.ledger();
+    terms::apply(ledger, caller, &mut ask.request)?;
+    let request = &ask.request;
     if ledger.live_count() + copies > limits::LIVE_LEASES {
         return Err(Refusal::full(RefusalKind::NoRoom, "leases", limits::LIVE_LEASES));
     }
     let obstacle = match planner.place(&caller.user, request) {
-        Ok(slices) => return Ok(Some(slices)),
+        Ok(placement) => return Ok(Some(placement)),
         Err(obstacle) => obstacle,
     };
     planner.check_possible(&caller.user, request)?;

@@ -3,7 +3,7 @@
 use crate::ledger::Violation;
 use crate::model::{
     Ask, Caller, Command, Credential, Heard, JobAsk, Lease, LeaseId, LeaseView, Name, Node, Policy, Refusal,
-    RefusalKind, Report, Role, SecretHash, Target, Token,
+    RefusalKind, Report, Role, SecretHash, Target, Token, Why,
 };
 use crate::schedule::{Planner, view};
 
@@ -12,6 +12,8 @@ pub enum Call {
     Acquire(Ask),
     Submit(Box<JobAsk>),
     Cancel(Target),
+    /// Changes nothing, but only the leader has the planner.
+    Why(LeaseId),
     /// The server has checked that the caller speaks for the node.
     Report(Box<Report>),
     /// With a token, these two touch only the attempt that it belongs to.
@@ -52,6 +54,7 @@ pub enum Reply {
     /// False while a job that was on it still stops on its other nodes.
     Removed(bool),
     Lease(LeaseView),
+    Why(Box<Why>),
     Imported(Imported),
     Credential(Credential),
     Done,
@@ -71,6 +74,10 @@ pub fn answer(planner: &mut Planner, caller: &Caller, call: Call) -> Answer {
         Call::Acquire(ask) => super::acquire::acquire(planner, caller, ask),
         Call::Submit(job) => super::jobs::submit(planner, caller, *job),
         Call::Cancel(target) => super::jobs::cancel(planner, caller, target),
+        Call::Why(id) => {
+            let lease = planner.ledger().find(id, RefusalKind::NotFound)?.clone();
+            Ok(Reply::Why(Box::new(planner.why(&lease))))
+        }
         Call::Report(report) => super::agents::report(planner, *report),
         Call::Renew { lease, token } => renew(planner, caller, lease, token),
         Call::Release { lease, token, force } => release(planner, caller, lease, token, force),

@@ -6,7 +6,7 @@ use crate::model::{Caller, Command, Dependency, JobAsk, Refusal, RefusalKind, Su
 use crate::schedule::Planner;
 
 pub(super) fn submit(planner: &mut Planner, caller: &Caller, job: JobAsk) -> Answer {
-    let JobAsk { ask, spec, mut blobs, indexes, after } = job;
+    let JobAsk { mut ask, spec, mut blobs, indexes, after } = job;
     once(planner, ask.key, |planner| {
         let ledger = planner.ledger();
         let after = after.iter().map(|&(condition, target)| {
@@ -19,7 +19,7 @@ pub(super) fn submit(planner: &mut Planner, caller: &Caller, job: JobAsk) -> Ans
             let what = "MiB of commands, scripts and environments in live jobs";
             return Err(Refusal::full(RefusalKind::NoRoom, what, limits::BLOB_BYTES >> 20));
         }
-        admit(planner, caller, &ask, indexes.len().max(1))?;
+        admit(planner, caller, &mut ask, indexes.len().max(1))?;
 
         let first = planner.ledger().last_lease_id() + 1;
         let (user, request, key) = (caller.user.clone(), ask.request, ask.key);

@@ -8,6 +8,7 @@ mod acquire;
 mod agents;
 mod calls;
 mod jobs;
+mod terms;
 
 use std::collections::VecDeque;
 
@@ -69,7 +70,7 @@ impl<T> Leader<T> {
     pub fn submit(&mut self, caller: Caller, call: Call, ticket: T) {
         let queue = match call {
             _ if call.is_renewal() => &mut self.renewals,
-            Call::Acquire(_) | Call::Submit(_) => &mut self.acquires,
+            Call::Acquire(_) | Call::Submit(_) | Call::Why(_) => &mut self.acquires,
             _ => &mut self.changes,
         };
         queue.push_back(Pending { caller, call, ticket });

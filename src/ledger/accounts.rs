@@ -4,7 +4,9 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use super::Ledger;
-use crate::model::{Account, Gpus, Lease, Meter, Party, Ppm, Rules, Season, Slice, Tally};
+use crate::model::{
+    Account, Class, Gpus, Job, Lease, Meter, Name, Party, Ppm, Request, Rules, Season, Slice, Tally,
+};
 
 impl Ledger {
     pub fn rules(&self) -> &Rules {
@@ -59,6 +61,18 @@ impl Ledger {
         self.accounts.keys()
     }
 
+    /// Whether such work can be preempted: by its class, and by how often `job` has been.
+    pub fn can_yield(&self, request: &Request, job: Option<&Job>) -> bool {
+        let is_capped = |most| job.map_or(0, |job| job.preemptions) >= most;
+        self.rules.is_preemptible(request) && !self.policy.sharing.max_preemptions.is_some_and(is_capped)
+    }
+
+    /// Whether `lease` would not give back what it has of the reserve of the class `name`.
+    pub fn withholds(&self, lease: &Lease, name: &Name, class: &Class) -> bool {
+        let is_lent = class.lends_for(lease.grace) && self.can_yield(&lease.request, lease.job.as_deref());
+        !is_lent && lease.request.class.as_ref() != Some(name)
+    }
+
     /// Counts `lease` in, or with a `sign` of -1 out. The meters must have been read.
     pub(super) fn count(&mut self, lease: &Lease, sign: i64) {
         if lease.outcome().is_some() || self.season.is_none() {
@@ -81,6 +95,12 @@ impl Ledger {
             };
             *leases = leases.saturating_add_signed(sign);
             tally.wanted.0 = tally.wanted.0.saturating_add_signed(sign * wanted);
+        }
+        for (name, class) in self.rules.reserves().filter(|_| !is_leaving && !gpus.is_empty()) {
+            if self.withholds(lease, name, class) {
+                let account = self.accounts.entry(Party::Class(name.clone())).or_default();
+                Arc::make_mut(account).tally.withheld.shift_all(&gpus, sign);
+            }
         }
     }
 

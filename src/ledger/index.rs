@@ -13,7 +13,7 @@ use crate::model::{
 };
 
 /// Sorts the strongest first, then the oldest.
-pub type QueuePlace = (Reverse<Priority>, LeaseId);
+type QueuePlace = (Reverse<Priority>, LeaseId);
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(super) struct Indexes {

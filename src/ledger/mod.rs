@@ -28,7 +28,7 @@ use imbl::{OrdMap, Vector};
 
 pub use image::Image;
 use index::Indexes;
-pub use index::{NodeState, QueuePlace, Remembered};
+pub use index::{NodeState, Remembered};
 pub use outlook::{Outlook, WhatIf};
 
 use crate::model::planted::Bug;

@@ -28,6 +28,8 @@ pub struct Tally {
     pub leaving: Gpus,
     /// The part of `staying` whose class cannot be preempted.
     pub pinned: Gpus,
+    /// For a class with a reserve: what other work has, and would not give back to it.
+    pub withheld: Gpus,
     pub holders: u64,
     pub waiters: u64,
     /// What the waiters ask for.

@@ -273,6 +273,11 @@ impl Job {
         self.array.map(|(array, _)| array.first).zip(self.spec.throttle)
     }
 
+    /// The last checkpoint of the attempt under way.
+    pub fn saved_unix_ms(&self) -> Option<u64> {
+        self.checkpointed_unix_ms.filter(|_| self.progress.checkpoints > 0)
+    }
+
     pub fn attempts_over(&self) -> u32 {
         self.past.last().map_or(0, |attempt| attempt.number)
     }

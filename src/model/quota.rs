@@ -35,6 +35,14 @@ impl Quota {
         self.entries().filter(|(model, _)| gpus.of(*model).0 > 0)
     }
 
+    /// The entry for `model`. For any model, the sum of the entries if there is none for all.
+    pub fn amount(&self, model: Option<&Name>) -> Ppm {
+        let own = self.entries().find(|(named, _)| *named == model).map(|(_, amount)| amount);
+        own.unwrap_or_else(|| {
+            Ppm(self.entries().filter(|_| model.is_none()).map(|(_, amount)| amount.0).sum())
+        })
+    }
+
     pub fn add(&mut self, more: &Quota) {
         for (model, amount) in &more.0 {
             self.0.entry(model.clone()).or_default().0 += amount.0;

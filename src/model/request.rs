@@ -53,7 +53,7 @@ pub struct Shape {
     pub within: Option<Name>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Encode, Decode)]
 pub struct Request {
     #[n(0)]
     pub shape: Shape,
@@ -101,10 +101,14 @@ pub struct RequestKey {
 impl Shape {
     /// Whether the request would take a GPU of this kind, were it idle.
     pub fn accepts(&self, kind: &GpuKind) -> bool {
-        (self.models.is_empty() || self.models.iter().any(|model| kind.is_model(model)))
+        self.accepts_model(&kind.model)
             && self.min_gpu_memory.is_none_or(|least| kind.memory >= least)
             && self.min_capability.is_none_or(|least| kind.capability.is_some_and(|c| c >= least))
             && self.max_capability.is_none_or(|most| kind.capability.is_some_and(|c| c <= most))
+    }
+
+    pub fn accepts_model(&self, model: &str) -> bool {
+        self.models.is_empty() || self.models.iter().any(|wanted| super::node::names_model(wanted, model))
     }
 
     /// The GPUs asked for in all. Zero for an amount of memory, whose size depends on where it lands.

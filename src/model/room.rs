@@ -173,6 +173,16 @@ impl Room {
         !left.is_overdrawn()
     }
 
+    /// Like [`Room::holds`], in a room of which other parts may be overdrawn.
+    pub fn has(&self, node: &Node, slice: &Slice) -> bool {
+        let has_part = |part: &GpuPart| {
+            node.slot(&part.uuid).is_some_and(|slot| self.gpu_units[slot] >= part.units as i64)
+        };
+        self.cpu_milli >= slice.cpus.0 as i64
+            && self.memory_mib >= slice.memory.0 as i64
+            && slice.gpus.iter().all(has_part)
+    }
+
     /// Whether [`Room::fit`] would find a slice.
     pub fn can_fit(&self, node: &Node, shape: &Shape) -> bool {
         let wanted = shape.gpus.devices();

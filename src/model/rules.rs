@@ -13,6 +13,8 @@ pub struct Rules {
     classes: BTreeMap<Name, Class>,
     /// The deepest queue that lists each user.
     homes: BTreeMap<Name, Name>,
+    reserves: Vec<Name>,
+    any_model: Name,
     pub is_fair: bool,
     pub has_guarantees: bool,
     /// Some guarantee, limit or reserve names a model.
@@ -92,6 +94,12 @@ impl Rules {
             is_fair: sharing.fair_share.unwrap_or(!sharing.queues.is_empty()),
             homes: homes.collect(),
             queues: branches,
+            reserves: classes
+                .iter()
+                .filter(|(_, it)| !it.reserve.is_empty())
+                .map(|(name, _)| name.clone())
+                .collect(),
+            any_model: "".into(),
             classes: classes.clone(),
         }
     }
@@ -138,14 +146,22 @@ impl Rules {
         self.class_of(request).is_none_or(|class| class.is_preemptible)
     }
 
-    pub fn strength(&self, user: &Name, request: &Request) -> Strength {
+    pub fn strength_in(&self, branch: &Branch, request: &Request) -> Strength {
         let of_class = self.class_of(request).map_or(0, |class| class.priority);
-        Strength::from(request.priority)
-            + Strength::from(of_class)
-            + self.queue_of(user, request.queue.as_ref()).priority
+        Strength::from(request.priority) + Strength::from(of_class) + branch.priority
+    }
+
+    /// The classes that have a reserve.
+    pub fn reserves(&self) -> impl Iterator<Item = (&Name, &Class)> {
+        self.reserves.iter().map(|name| (name, &self.classes[name]))
+    }
+
+    /// Stands for the model of GPUs that are not chosen yet. No quota names it.
+    pub fn any_model(&self) -> &Name {
+        &self.any_model
     }
 
     pub fn strength_of(&self, lease: &Lease) -> Strength {
-        self.strength(&lease.user, &lease.request)
+        self.strength_in(self.branch_of(lease), &lease.request)
     }
 }

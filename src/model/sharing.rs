@@ -227,6 +227,11 @@ impl Default for Queue {
 }
 
 impl Class {
+    /// Whether work that can be preempted, with this grace, may use the idle reserve.
+    pub fn lends_for(&self, grace: Span) -> bool {
+        self.lends && self.lend_grace.is_none_or(|most| grace <= most)
+    }
+
     pub const BUILT_IN: [&str; 4] = ["training", "inference", "interactive", "best-effort"];
 
     /// What a class of this name is, as far as the policy does not say.

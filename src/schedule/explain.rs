@@ -2,38 +2,11 @@
 
 use std::sync::Arc;
 
-use super::{Seeker, share};
+use super::{Obstacle, Seeker, reserved, share};
 use crate::ledger::Ledger;
 use crate::model::{
-    Attempt, Cause, Claim, Job, Lease, LeaseView, Name, Outcome, Ppm, Shape, Span, State, count,
+    Attempt, Cause, Claim, Job, Lease, LeaseView, Name, Outcome, Shape, Span, State, Time, count,
 };
-
-/// What keeps a request from being granted now.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Obstacle {
-    NoRoom,
-    /// There is room, but beside another lease of the same user.
-    Spread,
-    Share {
-        used: Ppm,
-        limit: Ppm,
-    },
-    /// So many of its array are running already.
-    Throttle(u32),
-}
-
-impl Obstacle {
-    pub fn describe(self, user: &Name, shape: &Shape) -> String {
-        match self {
-            Obstacle::NoRoom => format!("no room for {shape}"),
-            Obstacle::Throttle(most) => format!("its array runs at most {most} at a time"),
-            Obstacle::Spread => format!("no room for {shape} away from {user}'s other leases (spread)"),
-            Obstacle::Share { used, limit } => {
-                format!("{user} has {}, and max_share allows {limit}", count(used, "GPU"))
-            }
-        }
-    }
-}
 
 /// `lease` as it stands in `ledger`, with its reason.
 pub fn view(ledger: &Ledger, lease: &Arc<Lease>) -> LeaseView {
@@ -59,13 +32,7 @@ fn of_job(ledger: &Ledger, lease: &Lease, job: &Job) -> Option<String> {
     let silent = || at_work().find(is_silent).map(|node| format!("node {node} is silent"));
     match &lease.state {
         State::Queued { .. } if let Some(first) = job.awaits.first() => Some(format!("waiting for {first}")),
-        State::Queued { .. } if job.doom.is_none() => {
-            let now = match share::check_throttle(ledger, lease) {
-                Ok(()) => of_lease(ledger, lease)?,
-                Err(obstacle) => obstacle.describe(&lease.user, &lease.request.shape),
-            };
-            Some(job.past.last().map_or(now.clone(), |last| format!("requeued ({last}); {now}")))
-        }
+        State::Queued { .. } if job.doom.is_none() => None,
         State::Running { .. } => silent(),
         State::Stopping { notice, .. } => {
             let left = notice.left(ledger.now());
@@ -83,16 +50,10 @@ fn of_job(ledger: &Ledger, lease: &Lease, job: &Job) -> Option<String> {
 
 fn of_lease(ledger: &Ledger, lease: &Lease) -> Option<String> {
     match &lease.state {
-        State::Queued { claim: Some(claim), .. } => Some(awaited(ledger, claim)),
-        State::Queued { claim: None, .. } => {
-            let (seeker, shape) = (Seeker::of(ledger, lease), &lease.request.shape);
-            // Any amount of GPU memory is some part of a GPU.
-            let least = Ppm(shape.least_gpus().0.max(shape.gpus.devices().min(1) as u64));
-            let otherwise = if seeker.spread { Obstacle::Spread } else { Obstacle::NoRoom };
-            let obstacle = share::check(ledger, &seeker, least).err();
-            let hint = obstacle.is_none().then(|| out_of_service(ledger, shape)).flatten();
-            Some(obstacle.unwrap_or(otherwise).describe(&lease.user, shape) + &hint.unwrap_or_default())
+        State::Queued { .. } if let Some(claim) = lease.claim() => {
+            Some(after_requeue(lease, awaited(ledger, claim)))
         }
+        State::Queued { .. } => Some(of_waiter(ledger, lease, &likely_obstacle(ledger, lease))),
         State::Running { .. } => None,
         State::Stopping { notice, .. } => {
             Some(format!("{}; evicted in {}", notice.cause, rounded(notice.evict_at - ledger.now())))
@@ -104,14 +65,73 @@ fn of_lease(ledger: &Ledger, lease: &Lease) -> Option<String> {
     }
 }
 
-/// Something that might have served `shape`, and cannot. A large fleet is not searched for it.
-fn out_of_service(ledger: &Ledger, shape: &Shape) -> Option<String> {
+/// As far as can be told without searching the fleet, as `why` does.
+fn likely_obstacle(ledger: &Ledger, lease: &Lease) -> Obstacle {
+    let seeker = Seeker::of(ledger, lease);
+    let quotas: Option<Vec<_>> =
+        seeker.by_model().iter().map(|way| share::check(way, &way.gpus()).err()).collect();
+    let otherwise = if seeker.spread { Obstacle::Spread } else { Obstacle::NoRoom };
+    share::check_throttle(ledger, lease).err().or_else(|| quotas?.into_iter().next()).unwrap_or(otherwise)
+}
+
+pub(super) fn of_waiter(ledger: &Ledger, lease: &Lease, obstacle: &Obstacle) -> String {
+    let mut text = obstacle.describe(&lease.user, &lease.request.shape);
+    if let Some(claim) = lease.gathering().filter(|_| obstacle.is_room()) {
+        let nodes = match claim.slices.as_slice() {
+            [only] => only.node.to_string(),
+            all => count(all.len(), "node"),
+        };
+        let due = match claim.due {
+            Time::NEVER => ", where some work has no time limit".into(),
+            due => format!(", due in {}", rounded(due - ledger.now())),
+        };
+        text = format!(
+            "{} yet; gathering it on {nodes}{due}",
+            Obstacle::NoRoom.describe(&lease.user, &lease.request.shape)
+        );
+    } else if matches!(obstacle, Obstacle::NoRoom | Obstacle::Spread) {
+        text += &out_of_service(ledger, &lease.request.shape)
+            .or_else(|| set_aside(ledger, lease))
+            .unwrap_or_default();
+    }
+    after_requeue(lease, text)
+}
+
+fn after_requeue(lease: &Lease, now: String) -> String {
+    lease
+        .job
+        .as_ref()
+        .and_then(|job| job.past.last())
+        .map_or(now.clone(), |last| format!("requeued ({last}); {now}"))
+}
+
+/// Why room that looks free may not be.
+fn set_aside(ledger: &Ledger, lease: &Lease) -> Option<String> {
+    let (seeker, shape) = (Seeker::of(ledger, lease), &lease.request.shape);
+    searched(ledger, shape).filter(|state| ledger.free(state, None).can_fit(&state.node, shape)).find_map(
+        |state| {
+            let reserved = reserved::barring(&seeker, &state.node)
+                .map(|(name, _)| format!("; {} is in reservation {name}", state.node.name));
+            reserved.or_else(|| {
+                Some(format!("; lease {} is gathering the free room", ledger.gatherers(state).next()?.id))
+            })
+        },
+    )
+}
+
+/// The nodes that a hint may be about. A large fleet is not searched for one.
+fn searched<'a>(
+    ledger: &'a Ledger,
+    shape: &Shape,
+) -> impl Iterator<Item = &'a crate::ledger::NodeState> + use<'a> {
     const MOST_SEARCHED: usize = 64;
-    let searched =
-        if shape.node.is_none() && ledger.node_count() <= MOST_SEARCHED { MOST_SEARCHED } else { 0 };
-    let mut nodes =
-        shape.node.iter().filter_map(|name| ledger.node(name)).chain(ledger.nodes("").take(searched));
-    nodes.find_map(|state| {
+    let most = if shape.node.is_none() && ledger.node_count() <= MOST_SEARCHED { MOST_SEARCHED } else { 0 };
+    shape.node.as_ref().and_then(|name| ledger.node(name)).into_iter().chain(ledger.nodes("").take(most))
+}
+
+/// Something that might have served `shape`, and cannot.
+fn out_of_service(ledger: &Ledger, shape: &Shape) -> Option<String> {
+    searched(ledger, shape).find_map(|state| {
         let (name, mut gpus) =
             (&state.node.name, state.node.gpus.iter().filter(|gpu| shape.accepts(&gpu.kind)));
         match state.session.as_ref().filter(|_| gpus.clone().count() >= shape.gpus.devices())? {
@@ -144,6 +164,6 @@ fn awaited(ledger: &Ledger, claim: &Claim) -> String {
 }
 
 /// Up to a whole second.
-fn rounded(span: Span) -> Span {
+pub(super) fn rounded(span: Span) -> Span {
     Span::secs(span.0.div_ceil(Span::secs(1).0))
 }

@@ -1,35 +1,55 @@
-//! Decides where leases go and whom they preempt.
+//! Decides who goes first, where leases go and whom they preempt. `docs/scheduling.md` has the rules.
 //!
 //! The planner works on the leader's own copy of the ledger. Each decision is applied to the copy
 //! at once, so the next one sees it, and is kept as a command for the log. Its indexes exist only
 //! on the leader and can change between versions without splitting replicas.
-//!
-//! Left out: fair share, ageing and backfill. Small requests can keep passing a large one of the
-//! same priority.
 
 mod capacity;
+mod changes;
+mod defragment;
+mod estimate;
 mod explain;
+mod gather;
+mod gatherers;
+mod guarantee;
+mod obstacle;
+mod order;
 mod pack;
+mod pass;
 mod place;
 mod preempt;
+mod preview;
+mod reserved;
+mod rights;
 mod room_index;
+mod seeker;
 mod share;
 mod tiers;
+mod timers;
 mod victims;
 mod waiters;
+mod why;
 
+use std::cell::Cell;
 use std::collections::BTreeSet;
-use std::sync::Arc;
 
 use capacity::Capacity;
-pub use explain::{Obstacle, view};
+pub use explain::view;
+use gather::Gatherer;
+pub use obstacle::Obstacle;
+use order::Order;
 use pack::Free;
+use pass::{Pass, Stage};
+pub use place::Placement;
+pub use preview::preview;
+use seeker::Seeker;
 use tiers::TierIndex;
+use timers::Dates;
 use waiters::Waiters;
 
-use crate::ledger::{Effects, Ledger, NodeState, QueuePlace, Violation};
+use crate::ledger::{Effects, Ledger, Violation};
 use crate::model::planted::Bug;
-use crate::model::{Batch, Command, Lease, LeaseId, Name, Refusal, Request, Slice, Span, limits};
+use crate::model::{Batch, Command, Name, Refusal, Request, Span, Time};
 
 /// The most work for one stage of a batch, in command weights and tries, so that renewals never wait long.
 const BATCH_BUDGET: usize = 2_048;
@@ -42,19 +62,21 @@ pub struct Planner {
     free: Free,
     tiers: TierIndex,
     waiters: Waiters,
+    order: Order,
     pass: Pass,
-    /// Another pass is due, in the batch after this one ends, so that other calls get their turn.
-    again: bool,
+    /// Something has been granted or claimed since the pass began.
+    has_granted: bool,
+    gatherers: Vec<Gatherer>,
+    /// The nodes that have changed since the gatherers last looked.
+    changed: Stale,
+    /// When a waiter may get what it could not get in the last pass.
+    alarm: Cell<Time>,
+    dates: Dates,
     mistakes: Vec<Violation>,
 }
 
-/// How far the walk down the queue has come.
-#[derive(Clone, Copy, PartialEq)]
-enum Pass {
-    Done,
-    Due,
-    After(QueuePlace),
-}
+/// Nodes whose index entries are out of date.
+type Stale = BTreeSet<Name>;
 
 impl Planner {
     pub fn new(ledger: Ledger) -> Planner {
@@ -65,8 +87,13 @@ impl Planner {
             free: Free::default(),
             tiers: TierIndex::default(),
             waiters: Waiters::default(),
-            pass: Pass::Due,
-            again: false,
+            order: Order::default(),
+            pass: Pass::default(),
+            has_granted: false,
+            gatherers: Vec::new(),
+            changed: Stale::new(),
+            alarm: Cell::new(Time::NEVER),
+            dates: Dates::default(),
             mistakes: Vec::new(),
             ledger: ledger.clone(),
         };
@@ -74,10 +101,12 @@ impl Planner {
             planner.capacity.put(&state.node.name, Some(&state.node));
             planner.touch(&state.node.name);
         }
-        ledger
-            .queue()
-            .filter(|_| !Bug::ForgetWaiters.is_planted())
-            .for_each(|lease| planner.waiters.insert(lease));
+        for lease in ledger.queue().filter(|_| !Bug::ForgetWaiters.is_planted()) {
+            planner.waiters.replace(None, lease);
+            if lease.gathering().is_some() {
+                planner.note_gatherer(lease);
+            }
+        }
         planner
     }
 
@@ -88,9 +117,8 @@ impl Planner {
     /// Starts a batch; `plan` fills it by calling the other methods.
     pub fn batch(&mut self, elapsed: Span, unix_ms: u64, plan: impl FnOnce(&mut Planner)) -> Batch {
         let header = self.ledger.begin_batch(elapsed, unix_ms);
-        if self.pass == Pass::Done && std::mem::take(&mut self.again) {
-            self.pass = Pass::Due;
-        }
+        self.refill_budget();
+        self.follow_time();
         self.refill_budget();
         plan(self);
         Batch { commands: std::mem::take(&mut self.commands), ..header }
@@ -114,12 +142,35 @@ impl Planner {
     pub fn apply(&mut self, command: Command) -> Result<(), Violation> {
         let mut effects = Effects::default();
         self.ledger.execute(&command, &mut effects)?;
+        self.follow(&command, &effects);
+        if self.may_unblock_others(&command, &effects) {
+            // Reports come in the middle of a pass too. Starting over for each would starve its tail.
+            match self.pass.stage {
+                Stage::UnderWay if is_from_agent(&command) => self.pass.again = true,
+                _ => self.pass.stage = Stage::Due,
+            }
+        }
+        let is_policy = matches!(command, Command::SetPolicy(_));
+        self.spent += command.weight();
+        self.commands.push(command);
+        if is_policy {
+            self.dates = Dates::default();
+            self.follow_time();
+        }
+        Ok(())
+    }
+
+    /// Keeps the indexes up with what `command` has done.
+    fn follow(&mut self, command: &Command, effects: &Effects) {
         for (before, after) in &effects.leases {
             for slice in before.iter().chain([after]).flat_map(|lease| lease.slices()) {
                 self.touch(&slice.node);
             }
-            before.iter().for_each(|before| self.waiters.remove(before));
-            self.waiters.insert(after);
+            self.waiters.replace(before.as_deref(), after);
+            if before.iter().chain([after]).any(|lease| lease.gathering().is_some()) {
+                self.note_gatherer(after);
+            }
+            self.watch_reservations(after);
         }
         for name in &effects.nodes {
             self.touch(name);
@@ -127,35 +178,44 @@ impl Planner {
                 self.capacity.put(name, self.ledger.node(name).map(|state| &state.node));
             }
         }
-        if self.may_unblock_others(&command, &effects) {
-            // Reports come in the middle of a pass too. Starting over for each would starve its tail.
-            match self.pass {
-                Pass::After(_) if is_from_agent(&command) => self.again = true,
-                _ => self.pass = Pass::Due,
+        let ledger = &self.ledger;
+        match command {
+            // Strengths may have changed, and who can be preempted.
+            Command::SetPolicy(_) | Command::Turn(_) => {
+                ledger.nodes("").for_each(|it| self.tiers.touch(&it.node.name))
             }
+            Command::Checkpointed { member, .. } => {
+                let slices = ledger.lease(member.lease).into_iter().flat_map(|lease| lease.slices());
+                slices.for_each(|slice| self.tiers.touch(&slice.node));
+            }
+            _ => {}
         }
-        self.spent += command.weight();
-        self.commands.push(command);
-        Ok(())
     }
 
     fn may_unblock_others(&self, command: &Command, effects: &Effects) -> bool {
+        let before = || effects.leases.iter().filter_map(|(before, _)| before.as_ref());
         match command {
-            Command::Release(_) | Command::Cancel { .. } | Command::Timeout(_) => true,
-            Command::PutNodes(_) | Command::SetPolicy(_) => true,
+            Command::Release(_) | Command::Cancel { .. } | Command::Timeout(_) | Command::Evict { .. } => {
+                true
+            }
+            Command::PutNodes(_) | Command::SetPolicy(_) | Command::Turn(_) => true,
             Command::Join { .. } | Command::Open(_) => !effects.nodes.is_empty(),
             Command::Finish { .. } | Command::Blame { .. } | Command::Silence(_) | Command::RemoveNode(_) => {
                 !effects.leases.is_empty()
             }
             Command::SubmitJobs(new) => !new.indexes.is_empty(),
+            // Its gathered room is free for others, and another may gather in its place.
+            Command::Grant { .. } | Command::Claim { .. } if before().any(|it| it.gathering().is_some()) => {
+                true
+            }
             // A dropped claim no longer counts against its user's share or spread, at any priority.
             Command::Claim { displaced, .. } if !displaced.is_empty() => true,
             // What its victims leave over helps only those that a pass under way has yet to reach.
-            Command::Claim { .. } => self.pass == Pass::Done,
+            Command::Claim { .. } => self.pass.stage == Stage::Done,
             // A claimant that is granted elsewhere leaves its claim to others.
-            Command::Grant { slices, .. } => effects.leases.iter().any(|(before, _)| {
-                before.as_ref().and_then(|lease| lease.claim()).is_some_and(|claim| claim.slices != *slices)
-            }),
+            Command::Grant { slices, .. } => {
+                before().any(|it| it.claim().is_some_and(|claim| claim.slices != *slices))
+            }
             _ => false,
         }
     }
@@ -174,72 +234,25 @@ impl Planner {
     fn touch(&mut self, node: &Name) {
         self.free.touch(node);
         self.tiers.touch(node);
-    }
-
-    /// Free slices for a new request.
-    pub fn place(&mut self, user: &Name, request: &Request) -> Result<Vec<Slice>, Obstacle> {
-        self.spent += 1;
-        self.free.observe(&request.shape);
-        self.free.refresh(&self.ledger);
-        place::place(&self.ledger, &self.free, &Seeker::new(&self.ledger, user, request, None))
+        if !self.gatherers.is_empty() {
+            self.changed.insert(node.clone());
+        }
     }
 
     /// Refuses a request that could not be granted even if nobody else held anything.
     pub fn check_possible(&self, user: &Name, request: &Request) -> Result<(), Refusal> {
         self.capacity.check(&self.ledger, &request.shape)?;
-        share::check_possible(&self.ledger, user, &request.shape)
-    }
-
-    /// Grants a waiter if it fits, or else claims room for it if it can have any.
-    pub fn advance(&mut self, id: LeaseId) {
-        let Some(lease) = self.ledger.lease(id).filter(|it| it.wants_room()).cloned() else { return };
-        match self.try_grant(&lease) {
-            Err(Obstacle::NoRoom | Obstacle::Spread) if lease.claim().is_none() => {}
-            _ => return,
-        }
-        self.tiers.refresh(&self.ledger);
-        let Some(claim) = preempt::plan(&self.ledger, &self.tiers, &lease) else { return };
-        if self.decide(claim)
-            && let Some(claimant) = self.ledger.lease(id).cloned()
-        {
-            // A claim that displaced another may be complete already.
-            let _still_waiting = self.try_grant(&claimant);
-        }
-    }
-
-    fn try_grant(&mut self, lease: &Lease) -> Result<(), Obstacle> {
-        self.spent += 1;
-        share::check_throttle(&self.ledger, lease)?;
-        self.free.refresh(&self.ledger);
-        let slices = place::place(&self.ledger, &self.free, &Seeker::of(&self.ledger, lease))?;
-        self.decide(Command::grant(lease.id, slices));
-        Ok(())
-    }
-
-    /// Walks the queue, if anything has changed for it, until it is done or the batch is full.
-    /// Returns whether it is done: until then a newcomer could take room owed to a waiter.
-    pub fn serve_queue(&mut self) -> bool {
-        while self.pass != Pass::Done && self.has_budget() {
-            let after = if let Pass::After(place) = self.pass { Some(place) } else { None };
-            match self.waiters.next(after) {
-                Some(place) => {
-                    self.pass = Pass::After(place);
-                    self.advance(place.1);
-                }
-                None => self.pass = Pass::Done,
-            }
-        }
-        self.pass == Pass::Done
+        share::check_possible(&Seeker::new(&self.ledger, user, request, None))
     }
 
     /// Whether every waiter has been tried against the present state.
     pub fn is_quiet(&self) -> bool {
-        self.pass == Pass::Done && !self.again
+        self.pass.stage == Stage::Done && !self.pass.again
     }
 
     /// Whether a walk down the queue was cut short by the end of a batch.
     pub fn is_mid_pass(&self) -> bool {
-        matches!(self.pass, Pass::After(_))
+        self.pass.stage == Stage::UnderWay
     }
 
     /// How many index entries the searches have looked at so far.
@@ -255,11 +268,14 @@ impl Planner {
             planner.free.refresh(&planner.ledger);
             planner.tiers.refresh(&planner.ledger);
         }
+        let gatherers =
+            |planner: &Planner| planner.gatherers.iter().map(|it| (it.id, it.due())).collect::<BTreeSet<_>>();
         let comparisons = [
             ("node shapes", self.capacity == recount.capacity),
             ("free room", self.free.same_as(&recount.free)),
             ("room by priority", self.tiers == recount.tiers),
-            ("waiters", self.waiters == recount.waiters),
+            ("waiters", self.waiters.same_as(&recount.waiters)),
+            ("gatherers", gatherers(self) == gatherers(&recount)),
         ];
         match comparisons.iter().find(|(_, same)| !same) {
             Some((what, _)) => Err(format!("a recount of {what} gives another result")),
@@ -274,45 +290,3 @@ fn is_from_agent(command: &Command) -> bool {
         Command::Finish { .. } | Command::Join { .. } | Command::Open(_) | Command::Blame { .. }
     )
 }
-
-/// A request in search of room, whether or not it is a lease yet.
-struct Seeker<'a> {
-    user: &'a Name,
-    request: &'a Request,
-    /// The lease, if it has a claim.
-    claimant: Option<&'a Lease>,
-    spread: bool,
-}
-
-impl<'a> Seeker<'a> {
-    fn new(ledger: &Ledger, user: &'a Name, request: &'a Request, claimant: Option<&'a Lease>) -> Seeker<'a> {
-        Seeker { user, request, claimant, spread: request.spread || ledger.policy().spreads(user) }
-    }
-
-    fn of(ledger: &Ledger, lease: &'a Lease) -> Seeker<'a> {
-        Seeker::new(ledger, &lease.user, &lease.request, lease.claim().map(|_| lease))
-    }
-
-    fn claimant_id(&self) -> Option<LeaseId> {
-        self.claimant.map(|lease| lease.id)
-    }
-
-    /// Whether this is a job, and the node has all that it may.
-    fn would_crowd(&self, ledger: &Ledger, node: &NodeState) -> bool {
-        let is_other_job = |other: &&Arc<Lease>| other.job.is_some() && Some(other.id) != self.claimant_id();
-        self.request.shape.run_as.is_some()
-            && node.lease_count() >= limits::JOBS_PER_NODE
-            && ledger.holders(node).chain(ledger.claimants(node)).filter(is_other_job).count()
-                >= limits::JOBS_PER_NODE
-    }
-
-    /// Whether spreading rules the node out.
-    fn avoids(&self, ledger: &Ledger, node: &NodeState) -> bool {
-        let is_sibling =
-            |other: &Arc<Lease>| other.user == *self.user && Some(other.id) != self.claimant_id();
-        self.spread && ledger.holders(node).chain(ledger.claimants(node)).any(is_sibling)
-    }
-}
-
-/// Nodes whose index entries are out of date.
-type Stale = BTreeSet<Name>;

@@ -1,41 +1,110 @@
 //! Finds room that is free now.
 
+use super::gather::Way;
 use super::pack::Free;
-use super::{Obstacle, Seeker, share};
-use crate::ledger::{Ledger, NodeState};
-use crate::model::{Name, Slice};
+use super::{Obstacle, Seeker, reserved, share};
+use crate::ledger::NodeState;
+use crate::model::{LeaseId, Room, Slice};
 
-/// The tightest free slices for `seeker`.
-pub fn place(ledger: &Ledger, free: &Free, seeker: &Seeker<'_>) -> Result<Vec<Slice>, Obstacle> {
-    let shape = &seeker.request.shape;
-    let claimed = seeker.claimant.map_or(&[][..], |lease| lease.slices());
+pub struct Placement {
+    pub slices: Vec<Slice>,
+    /// The gatherers whose room it borrows.
+    pub lenders: Vec<LeaseId>,
+}
+
+pub fn place(free: &Free, seeker: &Seeker<'_>) -> Result<Placement, Obstacle> {
+    let (ledger, claimed) = (seeker.ledger, seeker.claimed());
     let is_ready = |slice: &Slice| {
         let state = ledger.node(&slice.node);
-        state.is_some_and(|state| ledger.free(state, seeker.claimant_id()).holds(&state.node, slice))
+        state.is_some_and(|state| ledger.free(state, seeker.id()).holds(&state.node, slice))
     };
     // Victims have stopped for this claim, so it is met even if the policy has changed since.
-    if !claimed.is_empty() && claimed.iter().all(is_ready) {
-        return Ok(claimed.to_vec());
+    if !claimed.is_empty() && claimed.iter().all(is_ready) && !share::awaits_leavers(seeker) {
+        return Ok(Placement { slices: claimed.to_vec(), lenders: Vec::new() });
     }
-    share::check(ledger, seeker, shape.least_gpus())?;
+    if !ledger.rules().counts_models {
+        return place_as(free, seeker);
+    }
+    let mut obstacles = Vec::new();
+    for way in seeker.by_model() {
+        match place_as(free, &way) {
+            Err(obstacle) => obstacles.push(obstacle),
+            placed => return placed,
+        }
+    }
+    Err(obstacles
+        .into_iter()
+        .min_by_key(|it| (!it.is_room(), *it == Obstacle::NoRoom))
+        .unwrap_or(Obstacle::NoRoom))
+}
 
-    let mut obstacle = Obstacle::NoRoom;
-    let room_on = |state: &NodeState| {
-        if seeker.would_crowd(ledger, state) {
-            return None;
-        }
-        let room = ledger.free(state, seeker.claimant_id());
-        if seeker.avoids(ledger, state) {
-            if room.can_fit(&state.node, shape) {
-                obstacle = Obstacle::Spread;
+fn place_as(free: &Free, seeker: &Seeker<'_>) -> Result<Placement, Obstacle> {
+    let ledger = seeker.ledger;
+    share::check(seeker, &seeker.gpus())?;
+    let own: Vec<_> = seeker.claimed().iter().map(|slice| &slice.node).collect();
+    let mut refused = None;
+    let mut choose = |way: Way| {
+        free.choose(ledger, &seeker.shape, &ledger.policy().sharing.topology, &own, |state| {
+            let room = room_on(seeker, state, way);
+            if refused.is_none()
+                && !room.as_ref().is_some_and(|room| room.can_fit(&state.node, &seeker.shape))
+            {
+                refused = obstacle_on(seeker, state).filter(|it| *it != Obstacle::NoRoom);
             }
-            return None;
-        }
-        Some(room)
+            room
+        })
     };
-    let levels = ["block", "rack", "zone"].map(Name::from);
-    let first: Vec<_> = claimed.iter().map(|slice| &slice.node).collect();
-    let slices = free.choose(ledger, shape, &levels, &first, room_on).ok_or(obstacle)?;
-    share::check(ledger, seeker, Slice::total_gpus(&slices))?;
-    Ok(slices)
+    // The boldest way first, so that a request that fits nowhere is searched for once.
+    let Some(mut slices) = choose(Way::OnLoan) else {
+        // One node that it is kept from says little about a gang that lacks many.
+        return Err(refused
+            .filter(|it| seeker.shape.nodes == 1 || *it == Obstacle::Spread)
+            .unwrap_or(Obstacle::NoRoom));
+    };
+    let needs = |slice: &Slice, way: Way| {
+        let state = ledger.node(&slice.node).filter(|state| state.has_gatherers());
+        state.is_some_and(|state| {
+            !room_on(seeker, state, way).is_some_and(|room| room.holds(&state.node, slice))
+        })
+    };
+    for way in [Way::ByRight, Way::InTime] {
+        if slices.iter().any(|slice| needs(slice, way)) {
+            let Some(milder) = choose(way) else { break };
+            slices = milder;
+        }
+    }
+    share::check(seeker, &ledger.gpus_in(&slices))?;
+
+    let borrowed: Vec<_> = slices.iter().filter(|slice| needs(slice, Way::ByRight)).collect();
+    let lenders = seeker.gatherers.iter().filter(|gatherer| {
+        borrowed.iter().any(|slice| gatherer.slice_on(&slice.node).is_some())
+            && gatherer.way_for(seeker) == Some(Way::OnLoan)
+    });
+    Ok(Placement { lenders: lenders.map(|gatherer| gatherer.id).collect(), slices })
+}
+
+fn room_on(seeker: &Seeker<'_>, state: &NodeState, way: Way) -> Option<Room> {
+    seeker.may_use(state).then(|| seeker.bounds(state, way).within(seeker.ledger.free(state, seeker.id())))
+}
+
+/// Why the node cannot take its part now, if it cannot.
+pub fn obstacle_on(seeker: &Seeker<'_>, state: &NodeState) -> Option<Obstacle> {
+    let (node, free) = (&state.node, seeker.ledger.free(state, seeker.id()));
+    if !free.can_fit(node, &seeker.shape) || !state.is_open() || seeker.would_crowd(state) {
+        return Some(Obstacle::NoRoom);
+    }
+    if seeker.avoids(state) {
+        return Some(Obstacle::Spread);
+    }
+    if let Some((name, _)) = reserved::barring(seeker, node) {
+        return Some(Obstacle::Reserved(name.clone()));
+    }
+    if seeker.bounds(state, Way::OnLoan).fits(&free) {
+        return None;
+    }
+    let mut barring = seeker
+        .gatherers
+        .iter()
+        .filter(|it| it.slice_on(&node.name).is_some() && it.way_for(seeker).is_none());
+    Some(barring.next().map_or(Obstacle::KeptCpus, |gatherer| Obstacle::Gathered(gatherer.id)))
 }

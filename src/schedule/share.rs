@@ -1,36 +1,176 @@
-//! The limits on how much of the pool one user, or one array, holds.
+//! The limits on how much a user, an array, a queue or work that will not yield may hold.
 
-use super::{Obstacle, Seeker};
+use super::{Obstacle, Seeker, guarantee};
 use crate::ledger::Ledger;
-use crate::model::{Lease, Name, Ppm, Refusal, RefusalKind, Shape, Slice, count};
+use crate::model::{Branch, Gpus, Lease, Name, Party, Ppm, Quota, Refusal, RefusalKind, Slice, count};
 
 /// The most GPUs that `user` may hold or claim, if the policy limits them.
-fn limit(ledger: &Ledger, user: &Name) -> Option<Ppm> {
+fn max_share(ledger: &Ledger, user: &Name) -> Option<Ppm> {
     let share = ledger.policy().max_share_of(user);
     (share < Ppm::WHOLE).then(|| Ppm(share.0 * ledger.gpu_count() as u64))
 }
 
-/// Whether the user may have `more` GPUs.
-pub fn check(ledger: &Ledger, seeker: &Seeker<'_>, more: Ppm) -> Result<(), Obstacle> {
-    let Some(limit) = limit(ledger, seeker.user) else { return Ok(()) };
-    let own_claim = seeker.claimant.map_or(Ppm(0), |lease| Slice::total_gpus(lease.slices()));
-    let used = Ppm(ledger.usage(seeker.user).0 - own_claim.0);
-    match more.0 > 0 && used.0 + more.0 > limit.0 {
-        true => Err(Obstacle::Share { used, limit }),
+/// Whether the seeker may have `more` GPUs now.
+pub fn check(seeker: &Seeker<'_>, more: &Gpus) -> Result<(), Obstacle> {
+    check_without(seeker, more, None)
+}
+
+/// With `gone`, as it will be once those and all that are under notice have left.
+pub fn check_without(seeker: &Seeker<'_>, more: &Gpus, gone: Option<&[&Lease]>) -> Result<(), Obstacle> {
+    if more.is_empty() || seeker.ignores_quotas {
+        return Ok(());
+    }
+    let ledger = seeker.ledger;
+    if let Some(limit) = max_share(ledger, seeker.user) {
+        let used = Ppm(ledger.usage(seeker.user).0 - Slice::total_gpus(seeker.claimed()).0);
+        if used.0 + more.total().0 > limit.0 {
+            return Err(Obstacle::Share { used, limit });
+        }
+    }
+    for branch in ledger.rules().along(seeker.branch) {
+        check_budget(ledger, branch)?;
+        check_limit(seeker, branch, more, gone)?;
+    }
+    check_reserves(seeker, more, gone.unwrap_or_default())?;
+    let is_pinned = ledger.rules().has_guarantees && !ledger.rules().is_preemptible(seeker.request);
+    match is_pinned
+        && seeker.claimed().is_empty()
+        && !is_within_reserve(seeker, more)
+        && guarantee::is_endangered(seeker, more)
+    {
+        true => Err(Obstacle::Pinned { queue: seeker.branch.name.clone() }),
         false => Ok(()),
     }
 }
 
-pub fn check_possible(ledger: &Ledger, user: &Name, shape: &Shape) -> Result<(), Refusal> {
-    match limit(ledger, user) {
-        Some(limit) if shape.least_gpus() > limit => {
-            let (asked, pool) = (count(shape.least_gpus(), "GPU"), ledger.gpu_count());
-            let message = format!(
-                "{asked} can never be granted: max_share lets {user} hold {limit} of the pool's {pool}"
-            );
-            Err(Refusal::new(RefusalKind::NeverFits, message))
+fn check_budget(ledger: &Ledger, branch: &Branch) -> Result<(), Obstacle> {
+    let Some(budget) = branch.queue.budget else { return Ok(()) };
+    match ledger.meter(&Party::Queue(branch.name.clone())).this(budget.period) {
+        spent if spent >= budget.gpu_time => {
+            Err(Obstacle::Budget { queue: branch.name.clone(), spent, budget })
         }
         _ => Ok(()),
+    }
+}
+
+fn check_limit(
+    seeker: &Seeker<'_>,
+    branch: &Branch,
+    more: &Gpus,
+    gone: Option<&[&Lease]>,
+) -> Result<(), Obstacle> {
+    if branch.queue.limit.is_empty() {
+        return Ok(());
+    }
+    let ledger = seeker.ledger;
+    let tally = ledger.tally(&Party::Queue(branch.name.clone()));
+    let mut used = tally.staying.clone();
+    used.shift_all(&ledger.gpus_in(seeker.claimed()), -1);
+    match gone {
+        None => used.shift_all(&tally.leaving, 1),
+        Some(gone) => {
+            let ours =
+                gone.iter().filter(|lease| ledger.rules().branch_of(lease).path.contains(&branch.name));
+            ours.for_each(|lease| used.shift_all(&ledger.gpus_in(lease.slices()), -1));
+        }
+    }
+    match branch
+        .queue
+        .limit
+        .covering(more)
+        .find(|&(model, limit)| used.of(model).0 + more.of(model).0 > limit.0)
+    {
+        Some((model, limit)) => Err(Obstacle::Limit {
+            queue: branch.name.clone(),
+            model: model.cloned(),
+            used: used.of(model),
+            asked: more.of(model),
+            limit,
+        }),
+        None => Ok(()),
+    }
+}
+
+/// Whether a claim must still wait for leases under notice, to keep its queues within their limits.
+pub fn awaits_leavers(seeker: &Seeker<'_>) -> bool {
+    let ledger = seeker.ledger;
+    ledger.rules().along(seeker.branch).filter(|branch| !branch.queue.limit.is_empty()).any(|branch| {
+        let (tally, more) =
+            (ledger.tally(&Party::Queue(branch.name.clone())), ledger.gpus_in(seeker.claimed()));
+        let mut limits = branch.queue.limit.covering(&more);
+        limits.any(|(model, limit)| {
+            tally.leaving.of(model).0 > 0 && tally.held.of(model).0 + more.of(model).0 > limit.0
+        })
+    })
+}
+
+/// Whether the reserve of its class holds `more`.
+pub fn is_within_reserve(seeker: &Seeker<'_>, more: &Gpus) -> bool {
+    let class = seeker.ledger.rules().class_of(seeker.request).filter(|class| !class.reserve.is_empty());
+    class.zip(seeker.request.class.clone()).is_some_and(|(class, name)| {
+        !more.is_empty()
+            && guarantee::is_within(&class.reserve, &seeker.ledger.tally(&Party::Class(name)).staying, more)
+    })
+}
+
+/// Work that would not give a reserve back must leave it whole.
+fn check_reserves(seeker: &Seeker<'_>, more: &Gpus, gone: &[&Lease]) -> Result<(), Obstacle> {
+    let ledger = seeker.ledger;
+    let barred = || {
+        let others =
+            ledger.rules().reserves().filter(|(name, _)| seeker.request.class.as_ref() != Some(name));
+        others.filter(|(_, class)| !(seeker.can_yield() && class.lends_for(seeker.grace)))
+    };
+    for (name, class) in barred() {
+        let mut taken = ledger.tally(&Party::Class(name.clone())).withheld.clone();
+        let going =
+            gone.iter().copied().chain(seeker.lease).filter(|lease| ledger.withholds(lease, name, class));
+        going.for_each(|lease| taken.shift_all(&ledger.gpus_in(lease.slices()), -1));
+        for (model, reserve) in class.reserve.covering(more) {
+            let unused = |(other, class): (&Name, &crate::model::Class)| {
+                let used = if other == name {
+                    Ppm(0)
+                } else {
+                    ledger.tally(&Party::Class(other.clone())).staying.of(model)
+                };
+                class.reserve.amount(model).0.saturating_sub(used.0)
+            };
+            if taken.of(model).0 + more.of(model).0 + barred().map(unused).sum::<u64>()
+                > ledger.pool().of(model).0
+            {
+                return Err(Obstacle::Reserve { class: name.clone(), model: model.cloned(), reserve });
+            }
+        }
+    }
+    Ok(())
+}
+
+pub fn check_possible(seeker: &Seeker<'_>) -> Result<(), Refusal> {
+    let (ledger, user, asked) = (seeker.ledger, seeker.user, seeker.shape.least_gpus());
+    let never = |why: String| {
+        Err(Refusal::new(
+            RefusalKind::NeverFits,
+            format!("{} can never be granted: {why}", count(asked, "GPU")),
+        ))
+    };
+    if let Some(limit) = max_share(ledger, user).filter(|&limit| asked > limit) {
+        return never(format!("max_share lets {user} hold {limit} of the pool's {}", ledger.gpu_count()));
+    }
+    let mut changes = ledger.policy().sharing.windows.values().flat_map(|window| window.queues.values());
+    if changes.any(|change| change.limit.is_some()) {
+        return Ok(());
+    }
+    let too_small = |way: &Seeker<'_>| {
+        let gpus = way.gpus();
+        ledger.rules().along(seeker.branch).find_map(|branch| {
+            let (model, limit) =
+                branch.queue.limit.covering(&gpus).find(|&(_, limit)| gpus.total() > limit)?;
+            Some(format!("queue {} has a limit of {}", branch.name, Quota::describe(model, limit)))
+        })
+    };
+    match seeker.by_model().iter().map(too_small).collect::<Option<Vec<_>>>() {
+        Some(mut whys) => never(whys.swap_remove(0)),
+        None => Ok(()),
     }
 }
 

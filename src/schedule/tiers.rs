@@ -3,23 +3,32 @@
 //! Searching the tiers from the weakest up finds the nodes on which a request can fit by taking
 //! from the weakest leases, without looking at the others.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::Stale;
 use super::room_index::{Entries, RoomIndex};
 use crate::ledger::{Ledger, NodeState, WhatIf};
-use crate::model::{Lease, Name, Ppm, Priority, Slice};
+use crate::model::{Lease, LeaseId, Name, Ppm, Slice, Strength, Time};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 struct Tier {
-    /// Running leases up to this priority are gone; with `None`, only those already under notice.
-    victims: Option<Priority>,
-    /// Claims up to this priority are dropped.
-    claims: Option<Priority>,
+    /// Running leases up to this strength are gone; with `None`, only those already under notice.
+    victims: Option<Strength>,
+    /// Claims up to this strength are dropped.
+    claims: Option<Strength>,
 }
 
-/// A running lease's priority, its GPUs on a node, and that node.
-type Holding = (Priority, Ppm, Name);
+/// A running lease on one node.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct Holding {
+    strength: Strength,
+    gpus: Ppm,
+    /// Its last checkpoint and its start, so that those with the least to lose come first.
+    saved: Reverse<(Option<u64>, Time)>,
+    lease: LeaseId,
+    node: Name,
+}
 
 #[derive(Debug, Default, PartialEq)]
 struct NodeEntries {
@@ -36,34 +45,37 @@ pub struct TierIndex {
     stale: Stale,
 }
 
-/// `None`, then the distinct priorities of `leases`, rising.
-fn depths(leases: &[(&Lease, &Slice)]) -> BTreeSet<Option<Priority>> {
-    leases.iter().map(|(lease, _)| Some(lease.request.priority)).chain([None]).collect()
+type Part<'a> = (Strength, &'a Lease, &'a Slice);
+
+/// `None`, then the distinct strengths of `parts`, rising.
+fn depths(parts: &[Part<'_>]) -> BTreeSet<Option<Strength>> {
+    parts.iter().map(|part| Some(part.0)).chain([None]).collect()
 }
 
-fn entries_of(ledger: &Ledger, state: &NodeState) -> NodeEntries {
-    let node = &state.node;
-    let with_slice = |lease| Some((lease, Lease::slice_on(lease, &node.name)?));
-    let running: Vec<_> =
-        ledger.holders(state).filter(|l| l.is_running()).filter_map(|l| with_slice(l)).collect();
-    let claiming: Vec<_> = ledger.claimants(state).filter_map(|l| with_slice(l)).collect();
+fn entries_of<'a>(ledger: &'a Ledger, state: &'a NodeState) -> NodeEntries {
+    let (node, rules) = (&state.node, ledger.rules());
+    let part = |lease: &'a Lease| Some((rules.strength_of(lease), lease, lease.slice_on(&node.name)?));
+    let yielding = ledger
+        .holders(state)
+        .filter(|it| it.is_running() && ledger.can_yield(&it.request, it.job.as_deref()));
+    let running: Vec<_> = yielding.filter_map(|it| part(it)).collect();
+    let claiming: Vec<_> = ledger.claimants(state).filter_map(|it| part(it)).collect();
     let settled = ledger.outlook(state, WhatIf::default()).settled();
 
     let mut entries = NodeEntries::default();
     for claims in depths(&claiming) {
         let mut room = settled.clone();
-        for (_, slice) in claiming.iter().filter(|(lease, _)| Some(lease.request.priority) <= claims) {
-            room.give(node, slice);
-        }
+        claiming.iter().filter(|part| Some(part.0) <= claims).for_each(|part| room.give(node, part.2));
         for victims in depths(&running) {
-            for (_, slice) in running.iter().filter(|(lease, _)| Some(lease.request.priority) == victims) {
-                room.give(node, slice);
-            }
+            running.iter().filter(|part| Some(part.0) == victims).for_each(|part| room.give(node, part.2));
             entries.rooms.push((Tier { victims, claims }, Entries::new(node, &room)));
         }
     }
-    for (lease, slice) in running {
-        entries.holdings.insert((lease.request.priority, Slice::total_gpus([slice]), node.name.clone()));
+    for (strength, lease, slice) in running {
+        let started = lease.held().map_or(Time(0), |grant| grant.at);
+        let saved = Reverse((lease.job.as_ref().and_then(|job| job.saved_unix_ms()), started));
+        let (gpus, node) = (Slice::total_gpus([slice]), node.name.clone());
+        entries.holdings.insert(Holding { strength, gpus, saved, lease: lease.id, node });
     }
     entries
 }
@@ -98,21 +110,38 @@ impl TierIndex {
         }
     }
 
-    /// The tiers open to a request of `priority`, weakest victims first.
-    pub fn open_to(&self, priority: Priority) -> impl Iterator<Item = (Option<Priority>, &RoomIndex)> {
-        let weaker = self.tiers.iter().take_while(move |(tier, _)| tier.victims < Some(priority));
+    /// The tiers open to a request of `strength`, weakest victims first.
+    pub fn open_to(&self, strength: Strength) -> impl Iterator<Item = (Option<Strength>, &RoomIndex)> {
+        let weaker = self.tiers.iter().take_while(move |(tier, _)| tier.victims < Some(strength));
         weaker
-            .filter(move |(tier, _)| tier.claims < Some(priority))
+            .filter(move |(tier, _)| tier.claims < Some(strength))
             .map(|(tier, index)| (tier.victims, index))
     }
 
-    /// Nodes with a lease of `priority` whose size is nearest to `gpus`, up to `most` from above and
-    /// from below: the places where the fewest victims are likely to do.
-    pub fn nodes_near(&self, priority: Priority, gpus: Ppm, most: usize) -> impl Iterator<Item = &Name> {
-        let pivot = (priority, gpus, Name::from(""));
-        let larger = self.holdings.range(&pivot..).take(most);
-        let smaller = self.holdings.range(..&pivot).rev().take(most);
-        larger.chain(smaller).filter(move |holding| holding.0 == priority).map(|holding| &holding.2)
+    /// Nodes with a lease of `strength` whose size is nearest to `gpus`, up to `most` from above and
+    /// from below: the places where the least work is likely to be lost.
+    pub fn nodes_near(&self, strength: Strength, gpus: Ppm, most: usize) -> impl Iterator<Item = &Name> {
+        let from = move |gpus| {
+            let saved = Reverse((Some(u64::MAX), Time::NEVER));
+            Holding { strength, gpus, saved, lease: 0, node: "".into() }
+        };
+        let next_smaller = self.holdings.range(..from(gpus)).next_back().map(|holding| holding.gpus);
+        let sizes = [gpus].into_iter().chain(next_smaller);
+        let nearest = sizes.flat_map(move |gpus| self.holdings.range(from(gpus)..).take(most));
+        nearest.filter(move |holding| holding.strength == strength).map(|holding| &holding.node)
+    }
+
+    /// Running leases that can be preempted, the weakest first, and a gang once for each node.
+    pub fn weaker_than(&self, strength: Strength) -> impl Iterator<Item = LeaseId> {
+        self.holdings
+            .iter()
+            .take_while(move |holding| holding.strength < strength)
+            .map(|holding| holding.lease)
+    }
+
+    /// The strengths at which there are victims, rising.
+    pub fn strengths(&self) -> BTreeSet<Strength> {
+        self.tiers.keys().flat_map(|tier| [tier.victims, tier.claims]).flatten().collect()
     }
 
     pub fn probes(&self) -> u64 {

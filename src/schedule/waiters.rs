@@ -1,65 +1,110 @@
-//! The queue, grouped so that a million equal requests are tried once.
+//! The queue, in lines of equal requests, so that a million of them are tried once.
 
-use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
-use std::ops::Bound;
+use std::sync::Arc;
 
-use crate::ledger::QueuePlace;
-use crate::model::{Lease, LeaseId, Name, Priority, Shape};
+use crate::model::{Lease, LeaseId, Name, Request, Span, Time};
 
-/// Waiters that all fit or all do not. A claimant is a group of its own.
+/// Waiters that all fit or all do not.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
-struct Group {
-    priority: Priority,
-    claimant: Option<LeaseId>,
-    throttled_array: Option<LeaseId>,
-    spread: bool,
-    shape: Shape,
+struct Kind {
     user: Name,
+    /// Without what does not bear on that.
+    request: Request,
+    grace: Span,
+    throttled_array: Option<LeaseId>,
+    is_attached: bool,
+    preemptions: u32,
 }
 
-#[derive(Debug, Default, PartialEq)]
+#[derive(Debug, Default)]
+struct Line {
+    plain: BTreeMap<LeaseId, Arc<Lease>>,
+    /// Each of these has room of its own, so each is tried.
+    claimants: BTreeMap<LeaseId, Arc<Lease>>,
+    /// The last grant to one of them. Ageing starts again from there, so that a long backlog that
+    /// keeps moving does not come to outrank everyone else. A new leader does not know it.
+    moved: Time,
+}
+
+#[derive(Debug, Default)]
 pub struct Waiters {
-    groups: BTreeMap<Group, BTreeSet<LeaseId>>,
-    /// The oldest of each group.
-    heads: BTreeSet<QueuePlace>,
+    lines: BTreeMap<Kind, Line>,
+}
+
+/// A waiter, and the time from which it ages.
+pub type Waiter<'a> = (&'a Arc<Lease>, Time);
+
+fn kind_of(lease: &Lease) -> Kind {
+    let job = lease.job.as_deref();
+    Kind {
+        user: lease.user.clone(),
+        request: Request { name: None, ttl: Span(0), grace: None, ..lease.request.clone() },
+        grace: lease.grace,
+        throttled_array: job.and_then(|job| job.throttle()).map(|(array, _)| array),
+        is_attached: job.is_some_and(|job| job.spec.is_attached),
+        preemptions: job.map_or(0, |job| job.preemptions),
+    }
+}
+
+impl Line {
+    fn waiter<'a>(&self, lease: &'a Arc<Lease>) -> Waiter<'a> {
+        (lease, lease.queued_at().max(self.moved))
+    }
 }
 
 impl Waiters {
-    pub fn insert(&mut self, lease: &Lease) {
-        self.edit(lease, |members| members.insert(lease.id));
-    }
-
-    pub fn remove(&mut self, lease: &Lease) {
-        self.edit(lease, |members| members.remove(&lease.id));
-    }
-
-    fn edit(&mut self, lease: &Lease, edit: impl FnOnce(&mut BTreeSet<LeaseId>) -> bool) {
-        if !lease.wants_room() {
-            return;
+    /// Follows one lease's change.
+    pub fn replace(&mut self, before: Option<&Lease>, after: &Arc<Lease>) {
+        let mut moved = Time(0);
+        if let Some(before) = before.filter(|it| it.wants_room())
+            && let std::collections::btree_map::Entry::Occupied(mut entry) = self.lines.entry(kind_of(before))
+        {
+            let line = entry.get_mut();
+            line.plain.remove(&before.id).or_else(|| line.claimants.remove(&before.id));
+            line.moved = after.held().map_or(line.moved, |grant| grant.at);
+            moved = line.moved;
+            if line.plain.is_empty() && line.claimants.is_empty() {
+                entry.remove();
+            }
         }
-        let priority = lease.request.priority;
-        let group = Group {
-            priority,
-            claimant: lease.claim().map(|_| lease.id),
-            throttled_array: lease.job.as_ref().and_then(|job| job.throttle()).map(|(array, _)| array),
-            spread: lease.request.spread,
-            shape: lease.request.shape.clone(),
-            user: lease.user.clone(),
+        if after.wants_room() {
+            let line = self.lines.entry(kind_of(after)).or_insert_with(|| Line { moved, ..Line::default() });
+            let has_claim = after.claim().or(after.gathering()).is_some();
+            if has_claim { &mut line.claimants } else { &mut line.plain }.insert(after.id, after.clone());
+        }
+    }
+
+    /// Those that are worth trying.
+    pub fn heads(&self) -> impl Iterator<Item = Waiter<'_>> {
+        self.lines.values().flat_map(|line| {
+            line.claimants.values().chain(line.plain.values().next()).map(|it| line.waiter(it))
+        })
+    }
+
+    /// Each line: its first without a claim, and all without one.
+    pub fn lines(&self) -> impl Iterator<Item = (Waiter<'_>, impl ExactSizeIterator<Item = &Arc<Lease>>)> {
+        self.lines
+            .values()
+            .filter_map(|line| Some((line.waiter(line.plain.values().next()?), line.plain.values())))
+    }
+
+    /// The first without a claim in the line that `lease` is in, or was in.
+    pub fn first_like(&self, lease: &Lease) -> Option<Waiter<'_>> {
+        let line = self.lines.get(&kind_of(lease))?;
+        Some(line.waiter(line.plain.values().next()?))
+    }
+
+    pub fn ages_from(&self, lease: &Arc<Lease>) -> Time {
+        self.lines.get(&kind_of(lease)).map_or(lease.queued_at(), |line| line.waiter(lease).1)
+    }
+
+    /// Compares what a recount must give.
+    pub fn same_as(&self, other: &Waiters) -> bool {
+        let ids = |line: &Line| {
+            [&line.plain, &line.claimants].map(|it| it.keys().copied().collect::<BTreeSet<_>>())
         };
-        let mut members = self.groups.remove(&group).unwrap_or_default();
-        if let Some(&head) = members.first() {
-            self.heads.remove(&(Reverse(priority), head));
-        }
-        edit(&mut members);
-        if let Some(&head) = members.first() {
-            self.heads.insert((Reverse(priority), head));
-            self.groups.insert(group, members);
-        }
-    }
-
-    /// The next waiter worth trying.
-    pub fn next(&self, after: Option<QueuePlace>) -> Option<QueuePlace> {
-        self.heads.range((after.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded)).next().copied()
+        self.lines.keys().eq(other.lines.keys())
+            && self.lines.values().map(ids).eq(other.lines.values().map(ids))
     }
 }

@@ -1,0 +1,88 @@
+//! Whether a caller may ask for a priority, a grace, a queue and a class.
+
+use crate::ledger::Ledger;
+use crate::model::{Caller, Class, Name, Refusal, RefusalKind, Request, Role};
+
+/// Checks `request` against the policy, and gives it the time limit of its class.
+pub(super) fn apply(ledger: &Ledger, caller: &Caller, request: &mut Request) -> Result<(), Refusal> {
+    let (max_priority, max_grace) = (ledger.policy().max_priority_of(caller), ledger.policy().max_grace);
+    if request.priority > max_priority {
+        return Err(Refusal::priority_over_cap(request.priority, max_priority, &caller.user));
+    }
+    if let Some(grace) = request.grace.filter(|&grace| grace > max_grace) {
+        return Err(Refusal::grace_over_cap(grace, max_grace));
+    }
+    check_queue(ledger, caller, request)?;
+    let Some(name) = &request.class else { return Ok(()) };
+    let Some(class) = ledger.rules().class_of(request) else {
+        let known = listed(ledger.rules().classes().map(|(name, _)| name));
+        return Err(Refusal::new(
+            RefusalKind::Invalid,
+            format!("there is no class {name}; the classes are {known}"),
+        ));
+    };
+    check_class(ledger, caller, request, name, class)
+        .map_err(|why| Refusal::new(RefusalKind::Forbidden, why))?;
+    request.time_limit = request.time_limit.or(class.time_limit);
+    Ok(())
+}
+
+fn check_queue(ledger: &Ledger, caller: &Caller, request: &Request) -> Result<(), Refusal> {
+    let (rules, user) = (ledger.rules(), &caller.user);
+    let is_open = |branch: &_| caller.role == Role::Admin || rules.is_member(user, branch);
+    let advice = || match listed(rules.queues().filter(|branch| is_open(branch)).map(|branch| &branch.name)) {
+        names if names.is_empty() => "ask an admin to add them to a queue".into(),
+        names => format!("{user} may use {names}"),
+    };
+    let branch = rules.queue_of(user, request.queue.as_ref());
+    match &request.queue {
+        Some(name) if *name != branch.name => {
+            Err(Refusal::new(RefusalKind::Invalid, format!("there is no queue {name}; {}", advice())))
+        }
+        _ if !is_open(branch) => Err(Refusal::new(
+            RefusalKind::Forbidden,
+            format!("{user} is not a member of queue {}; {}", branch.name, advice()),
+        )),
+        _ => Ok(()),
+    }
+}
+
+fn check_class(
+    ledger: &Ledger,
+    caller: &Caller,
+    request: &Request,
+    name: &Name,
+    class: &Class,
+) -> Result<(), String> {
+    let (policy, user) = (ledger.policy(), &caller.user);
+    if caller.role != Role::Admin && !class.members.is_empty() && !class.members.contains(user) {
+        return Err(format!("{user} is not a member of class {name}"));
+    }
+    // A built-in class must not be a way round the caps of a policy that has never heard of it.
+    if !policy.sharing.classes.contains_key(name) {
+        let (priority, cap) =
+            (i64::from(request.priority) + i64::from(class.priority), policy.max_priority_of(caller));
+        if caller.role != Role::Admin && !class.is_preemptible {
+            return Err(format!("class {name} is for admins until the policy has a [classes.{name}] table"));
+        }
+        if priority > i64::from(cap) {
+            return Err(format!(
+                "class {name} makes the priority {priority}, which is above {user}'s cap of {cap}"
+            ));
+        }
+    }
+    for (what, asked, most) in
+        [("grace", request.grace, class.grace), ("time", request.time_limit, class.time_limit)]
+    {
+        if let Some((asked, most)) = asked.zip(most).filter(|(asked, most)| asked > most) {
+            return Err(format!("{what} {asked} is above the {most} that class {name} allows"));
+        }
+    }
+    Ok(())
+}
+
+fn listed<'a>(mut names: impl Iterator<Item = &'a Name>) -> String {
+    const MOST_NAMED: usize = 12;
+    let first = names.by_ref().take(MOST_NAMED).map(|name| &**name).collect::<Vec<_>>().join(", ");
+    if names.next().is_some() { first + " and others" } else { first }
+}

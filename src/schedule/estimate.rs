@@ -1,0 +1,129 @@
+//! When a waiter will start, if everyone runs to their time limit and nobody else comes.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::sync::Arc;
+
+use super::{Obstacle, Planner, Seeker, gather};
+use crate::calendar;
+use crate::model::{Lease, LeaseId, Ppm, Room, Slice, Span, Time};
+
+/// With more ahead of it than this, there is no estimate.
+const MOST_AHEAD: usize = 20_000;
+
+impl Planner {
+    /// How many waiters are tried before `lease`, and the first `most` of them.
+    pub(super) fn ahead_of(&mut self, lease: &Arc<Lease>, most: usize) -> (usize, Vec<Arc<Lease>>) {
+        let (own, ledger) = (self.place_of(lease), &self.ledger);
+        let mut place_of = |lease: &Lease, since| self.order.place_of(&Seeker::of(ledger, lease), since);
+        // Room that is claimed or gathered is not to be had, wherever its waiter stands.
+        let claimants = self
+            .waiters
+            .heads()
+            .filter(|(it, _)| it.id != lease.id && it.claim().or(it.gathering()).is_some());
+        let mut first: Vec<_> = claimants.map(|(it, _)| it.clone()).collect();
+        let mut lines: Vec<_> =
+            self.waiters.lines().map(|((head, since), all)| (place_of(head, since), all)).collect();
+        lines.retain(|(place, _)| *place < own);
+        lines.sort_by(|a, b| a.0.cmp(&b.0));
+        let mut count = first.len();
+        for (place, all) in lines {
+            let is_level = place.is_level_with(&own);
+            let ahead: Vec<_> =
+                all.take_while(|it| !is_level || it.id < lease.id).take(MOST_AHEAD + 1).collect();
+            count += ahead.len();
+            first.extend(ahead.into_iter().take(most.saturating_sub(first.len())).cloned());
+        }
+        first.truncate(most);
+        (count, first)
+    }
+
+    /// How long until the waiter starts, as far as time limits tell.
+    pub fn estimate(&mut self, id: LeaseId) -> Option<Span> {
+        let (lease, now) = (self.waiter(id)?, self.ledger.now());
+        let start = match lease.claim().or(lease.gathering()) {
+            Some(claim) => claim.due,
+            None => self.start_of(&lease)?,
+        };
+        (start != Time::NEVER).then(|| start - now)
+    }
+
+    fn start_of(&mut self, lease: &Arc<Lease>) -> Option<Time> {
+        let (count, mut ahead) = self.ahead_of(lease, MOST_AHEAD);
+        (count <= MOST_AHEAD).then_some(())?;
+        let obstacle = self.obstacle_of(lease, &lease.request).err();
+        let (ledger, rules, shape) = (&self.ledger, self.ledger.rules(), &lease.request.shape);
+        let able: Vec<_> = ledger
+            .nodes("")
+            .filter(|it| it.is_open() && Room::of(&it.node).can_fit(&it.node, shape))
+            .collect();
+        let seeker = Seeker { ignores_quotas: true, ..Seeker::of(ledger, lease) };
+        let soonest = gather::plan(&seeker, &able, &[]).map(|claim| claim.due);
+
+        let holders = || {
+            ledger
+                .nodes("")
+                .flat_map(|state| ledger.holders(state).filter(|it| it.slices()[0].node == state.node.name))
+        };
+        let by_count = match obstacle {
+            Some(Obstacle::Budget { budget, .. }) => {
+                let turns = calendar::end_of(&ledger.policy().sharing, budget.period, ledger.unix_ms())?;
+                ledger.now() + Span::millis(turns - ledger.unix_ms())
+            }
+            Some(Obstacle::Limit { queue, .. } | Obstacle::Behind { queue, .. }) => {
+                let is_in = |other: &Lease| rules.branch_of(other).path.contains(&queue);
+                ahead.retain(|other| is_in(other));
+                let held =
+                    holders().filter(|it| is_in(it)).map(|it| (it.ends_by(), Slice::total_gpus(it.slices())));
+                in_turn(ledger.now(), rules.queue(&queue)?.queue.limit.amount(None), held, &ahead, lease)?
+            }
+            Some(Obstacle::Reserved(name)) if soonest.is_none() => {
+                let end = ledger.policy().sharing.reservations.get(&name)?.end_unix_ms;
+                return Some(ledger.now() + Span::millis(end.saturating_sub(ledger.unix_ms())));
+            }
+            Some(obstacle) if !obstacle.is_room() => return None,
+            _ if shape.gpus.devices() == 0 => ledger.now(),
+            _ => {
+                ahead.retain(|other| {
+                    able.first().is_some_and(|it| {
+                        it.node.gpus.iter().any(|gpu| other.request.shape.accepts(&gpu.kind))
+                    })
+                });
+                let gpus = able.iter().flat_map(|it| &it.node.gpus).filter(|gpu| gpu.fault.is_none()).count();
+                let held = able.iter().flat_map(|state| {
+                    ledger
+                        .holders(state)
+                        .map(|it| (it.ends_by(), Slice::total_gpus(it.slice_on(&state.node.name))))
+                });
+                in_turn(ledger.now(), Ppm::of_gpus(gpus as u64), held, &ahead, lease)?
+            }
+        };
+        Some(by_count.max(soonest?))
+    }
+}
+
+/// When `last` gets its GPUs out of `pool`, if each of `ahead` gets theirs first.
+fn in_turn(
+    now: Time,
+    pool: Ppm,
+    held: impl Iterator<Item = (Time, Ppm)>,
+    ahead: &[Arc<Lease>],
+    last: &Arc<Lease>,
+) -> Option<Time> {
+    let mut ends: BinaryHeap<_> = held.map(Reverse).collect();
+    let mut free = pool.0 as i64 - ends.iter().map(|Reverse((_, gpus))| gpus.0 as i64).sum::<i64>();
+    let mut time = now;
+    for lease in ahead.iter().filter(|it| it.request.shape.least_gpus() <= pool).chain([last]) {
+        let gpus = lease.request.shape.least_gpus();
+        while free < gpus.0 as i64 {
+            let Reverse((end, freed)) = ends.pop()?;
+            (time, free) = (time.max(end), free + freed.0 as i64);
+        }
+        free -= gpus.0 as i64;
+        ends.push(Reverse((
+            lease.request.time_limit.map_or(Time::NEVER, |limit| time + limit + lease.grace),
+            gpus,
+        )));
+    }
+    Some(time)
+}

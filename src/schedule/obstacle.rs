@@ -1,0 +1,97 @@
+//! What keeps a request from being granted now.
+
+use crate::model::{Budget, GpuTime, LeaseId, Name, Ppm, Quota, Shape, count};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Obstacle {
+    NoRoom,
+    /// There is room, but beside another lease of the same user.
+    Spread,
+    /// There is room, but this waiter has gathered it.
+    Gathered(LeaseId),
+    /// There is room, but on the nodes of this reservation.
+    Reserved(Name),
+    /// There are CPUs, but free GPUs need them.
+    KeptCpus,
+    Share {
+        used: Ppm,
+        limit: Ppm,
+    },
+    /// So many of its array are running already.
+    Throttle(u32),
+    Limit {
+        queue: Name,
+        model: Option<Name>,
+        used: Ppm,
+        asked: Ppm,
+        limit: Ppm,
+    },
+    /// This earlier waiter needs more of the queue's limit than is left.
+    Behind {
+        queue: Name,
+        lease: LeaseId,
+    },
+    Budget {
+        queue: Name,
+        spent: GpuTime,
+        budget: Budget,
+    },
+    Reserve {
+        class: Name,
+        model: Option<Name>,
+        reserve: Ppm,
+    },
+    Pinned {
+        queue: Name,
+    },
+}
+
+impl Obstacle {
+    /// Whether more room would remove it. The others are quotas.
+    pub fn is_room(&self) -> bool {
+        use Obstacle::*;
+        matches!(self, NoRoom | Spread | Gathered(_) | Reserved(_) | KeptCpus)
+    }
+
+    /// Whether preempting others could remove it.
+    pub fn may_yield_to_a_claim(&self) -> bool {
+        self.is_room() || matches!(self, Obstacle::Limit { .. } | Obstacle::Reserve { .. })
+    }
+
+    pub fn describe(&self, user: &Name, shape: &Shape) -> String {
+        match self {
+            Obstacle::NoRoom => format!("no room for {shape}"),
+            Obstacle::Throttle(most) => format!("its array runs at most {most} at a time"),
+            Obstacle::Spread => format!("no room for {shape} away from {user}'s other leases (spread)"),
+            Obstacle::Gathered(id) => {
+                format!("no room for {shape} but what lease {id} has gathered, and it could delay that")
+            }
+            Obstacle::Reserved(name) => format!("no room for {shape} outside reservation {name}"),
+            Obstacle::KeptCpus => {
+                format!("no room for {shape} beside the CPUs that free GPUs need (cpus_per_gpu)")
+            }
+            Obstacle::Share { used, limit } => {
+                format!("{user} has {}, and max_share allows {limit}", count(used, "GPU"))
+            }
+            Obstacle::Limit { queue, model, used, asked, limit } => {
+                let limit = Quota::describe(model.as_ref(), *limit);
+                format!("queue {queue} has {used} of its limit of {limit}, and this needs {asked} more")
+            }
+            Obstacle::Behind { queue, lease } => {
+                format!("lease {lease} is ahead of it, and waits for more of the limit of queue {queue}")
+            }
+            Obstacle::Budget { queue, spent, budget } => format!(
+                "queue {queue} has used {spent} GPU-hours this {}, and its budget is {}",
+                budget.period.as_str(),
+                budget.gpu_time
+            ),
+            Obstacle::Reserve { class, model, reserve } => format!(
+                "it would take from the {} reserved for class {class}, which are not lent to it",
+                Quota::describe(model.as_ref(), *reserve)
+            ),
+            Obstacle::Pinned { queue } => format!(
+                "it cannot be preempted, so it cannot borrow others' guarantees, and that of queue {queue} does not hold it"
+            ),
+        }
+    }
+}

@@ -1,0 +1,220 @@
+//! The walk down the queue: each waiter in turn is granted room, or claims some, or is passed over.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
+use std::sync::Arc;
+
+use super::order::Place;
+use super::place::{self, Placement};
+use super::{Obstacle, Planner, Seeker, preempt, share};
+use crate::model::{Command, Lease, LeaseId, Name, Passage, Request, Slice};
+
+#[derive(Default)]
+pub struct Pass {
+    pub stage: Stage,
+    /// Another is due, in the batch after this one ends, so that other calls get their turn.
+    pub again: bool,
+    agenda: BinaryHeap<Reverse<Place>>,
+    /// Those that found no room. They start to gather when someone behind them is about to get some.
+    pub passed_over: BTreeSet<Place>,
+    /// By queue and model, the first that waits for more of a limit. Those behind it wait too.
+    at_limit: BTreeMap<(Name, Option<Name>), Place>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Stage {
+    #[default]
+    Due,
+    UnderWay,
+    Done,
+}
+
+impl Planner {
+    /// Walks the queue, if anything has changed for it, until it is done or the batch is full.
+    /// Returns whether it is done: until then a newcomer could take room owed to a waiter.
+    pub fn serve_queue(&mut self) -> bool {
+        while self.pass.stage != Stage::Done && self.has_budget() {
+            if self.pass.stage == Stage::Due {
+                self.start_pass();
+            }
+            match self.pass.agenda.pop() {
+                Some(Reverse(place)) => self.serve(place),
+                None => self.pass.stage = Stage::Done,
+            }
+        }
+        self.pass.stage == Stage::Done
+    }
+
+    fn start_pass(&mut self) {
+        self.order.forget();
+        self.alarm.set(crate::model::Time::NEVER);
+        self.review_gatherers();
+        let (ledger, order) = (&self.ledger, &mut self.order);
+        let places = self
+            .waiters
+            .heads()
+            .map(|(lease, since)| Reverse(order.place_of(&Seeker::of(ledger, lease), since)));
+        self.pass = Pass {
+            stage: Stage::UnderWay,
+            again: self.pass.again,
+            agenda: places.collect(),
+            ..Pass::default()
+        };
+        self.has_granted = false;
+    }
+
+    fn serve(&mut self, mut place: Place) {
+        let Some(lease) = self.waiter(place.id) else { return };
+        // A grant puts its user and its queue further back.
+        if self.has_granted && (self.ledger.rules().is_fair || self.ledger.rules().has_guarantees) {
+            place = self.place_of(&lease);
+            if self.pass.agenda.peek().is_some_and(|Reverse(next)| *next < place) {
+                return self.pass.agenda.push(Reverse(place));
+            }
+        }
+        self.try_waiter(&lease, place);
+        let has_left_its_line = self.waiter(lease.id).is_none_or(|now| now.claim().is_some());
+        if has_left_its_line && lease.claim().or(lease.gathering()).is_none() {
+            self.call_next_like(&lease);
+        }
+    }
+
+    /// Puts the next in the line of `lease` on the agenda.
+    pub(super) fn call_next_like(&mut self, lease: &Lease) {
+        if let Some((next, since)) = self.waiters.first_like(lease) {
+            self.pass.agenda.push(Reverse(self.order.place_of(&Seeker::of(&self.ledger, next), since)));
+        }
+    }
+
+    pub(super) fn waiter(&self, id: LeaseId) -> Option<Arc<Lease>> {
+        self.ledger.lease(id).filter(|lease| lease.wants_room()).cloned()
+    }
+
+    pub(super) fn place_of(&mut self, lease: &Arc<Lease>) -> Place {
+        self.order.place_of(&Seeker::of(&self.ledger, lease), self.waiters.ages_from(lease))
+    }
+
+    /// Tries a waiter that has just come, when all the others have been tried.
+    pub fn advance(&mut self, id: LeaseId) {
+        if let Some(lease) = self.waiter(id) {
+            let place = self.place_of(&lease);
+            self.try_waiter(&lease, place);
+        }
+    }
+
+    /// Free slices for a new request, which is granted them at once or not at all.
+    pub fn place(&mut self, user: &Name, request: &Request) -> Result<Placement, Obstacle> {
+        self.spent += 1;
+        self.free.observe(&request.shape);
+        if self.pass.passed_over.is_empty() && self.pass.at_limit.is_empty() {
+            return self.find_room(user, request, None);
+        }
+        let place = self.order.place_of(&Seeker::new(&self.ledger, user, request, None), self.ledger.now());
+        self.find_room_in_turn(user, request, None, &place)
+    }
+
+    pub fn grant(&mut self, lease: LeaseId, Placement { slices, lenders }: Placement, aged: u32) {
+        let passage = (aged > 0 || !lenders.is_empty()).then(|| Box::new(Passage { lenders, aged }));
+        self.has_granted = true;
+        self.decide(Command::Grant { lease, slices, passage });
+    }
+
+    /// Grants a waiter if it fits, or else claims room for it if it can have any.
+    fn try_waiter(&mut self, lease: &Arc<Lease>, place: Place) {
+        self.spent += 1;
+        let found = share::check_throttle(&self.ledger, lease)
+            .and_then(|()| self.find_room_in_turn(&lease.user, &lease.request, Some(lease), &place));
+        let obstacle = match found {
+            Ok(placement) => return self.grant(lease.id, placement, place.aged),
+            Err(_) if lease.claim().is_some() => return,
+            Err(obstacle) => obstacle,
+        };
+        if obstacle.may_yield_to_a_claim() && self.try_claim(lease, &place) {
+            // A claim that displaced another may be complete already.
+            if let Some(claimant) = self.waiter(lease.id) {
+                self.try_waiter(&claimant, place);
+            }
+            return;
+        }
+        match obstacle {
+            _ if obstacle.is_room() && lease.gathering().is_none() => {
+                drop(self.pass.passed_over.insert(place))
+            }
+            Obstacle::Limit { queue, model, asked, limit, .. } if asked <= limit => {
+                let first = self.pass.at_limit.entry((queue, model)).or_insert(place.clone());
+                *first = place.min(first.clone());
+            }
+            _ => {}
+        }
+    }
+
+    fn try_claim(&mut self, lease: &Arc<Lease>, place: &Place) -> bool {
+        loop {
+            let Some(plan) = self.plan_claim(&lease.request, lease) else { return false };
+            if self.check_turn(&Seeker::of(&self.ledger, lease), &plan.claim.slices, place).is_err() {
+                return false;
+            }
+            if !self.gather_ahead_of(place, &plan.claim.slices) {
+                let preempt::Plan { claim, victims, displaced, right } = plan;
+                self.has_granted = true;
+                return self.decide(Command::Claim { lease: lease.id, claim, victims, displaced, right });
+            }
+        }
+    }
+
+    /// `request` may differ from the lease's own, to see what would be.
+    pub(super) fn plan_claim(&mut self, request: &Request, lease: &Lease) -> Option<preempt::Plan> {
+        self.free.refresh(&self.ledger);
+        self.tiers.refresh(&self.ledger);
+        let seeker = Seeker::new(&self.ledger, &lease.user, request, Some(lease)).among(&self.gatherers);
+        preempt::plan(&self.free, &self.tiers, &seeker, &self.alarm)
+    }
+
+    pub(super) fn find_room(
+        &mut self,
+        user: &Name,
+        request: &Request,
+        lease: Option<&Lease>,
+    ) -> Result<Placement, Obstacle> {
+        self.free.refresh(&self.ledger);
+        place::place(&self.free, &Seeker::new(&self.ledger, user, request, lease).among(&self.gatherers))
+    }
+
+    /// Room that those who are ahead of `place` can spare.
+    fn find_room_in_turn(
+        &mut self,
+        user: &Name,
+        request: &Request,
+        lease: Option<&Lease>,
+        place: &Place,
+    ) -> Result<Placement, Obstacle> {
+        loop {
+            let placement = self.find_room(user, request, lease)?;
+            if lease.is_some_and(|lease| lease.claim().is_some()) {
+                return Ok(placement);
+            }
+            self.check_turn(&Seeker::new(&self.ledger, user, request, lease), &placement.slices, place)?;
+            if !self.gather_ahead_of(place, &placement.slices) {
+                return Ok(placement);
+            }
+        }
+    }
+
+    /// Small requests must not keep a queue so near its limit that a large one never fits.
+    pub(super) fn check_turn(
+        &self,
+        seeker: &Seeker<'_>,
+        slices: &[Slice],
+        place: &Place,
+    ) -> Result<(), Obstacle> {
+        let ahead = self.pass.at_limit.iter().find(|((queue, model), first)| {
+            *first < place
+                && first.id != place.id
+                && seeker.branch.path.contains(queue)
+                && self.ledger.gpus_in(slices).of(model.as_ref()).0 > 0
+        });
+        ahead.map_or(Ok(()), |((queue, _), first)| {
+            Err(Obstacle::Behind { queue: queue.clone(), lease: first.id })
+        })
+    }
+}

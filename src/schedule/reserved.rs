@@ -1,0 +1,51 @@
+//! Nodes that are set aside between two dates.
+
+use super::Seeker;
+use crate::ledger::Ledger;
+use crate::model::{Lease, LeaseId, Name, Node, Reservation, Span};
+
+/// Those that set nodes aside and are not over, each with the time until it starts.
+pub fn pending(ledger: &Ledger) -> impl Iterator<Item = (&Name, &Reservation, Span)> {
+    let (all, now) = (ledger.policy().sharing.reservations.iter(), ledger.unix_ms());
+    all.filter(move |(_, it)| !it.nodes.is_empty() && it.end_unix_ms > now)
+        .map(move |(name, it)| (name, it, Span::millis(it.start_unix_ms.saturating_sub(now))))
+}
+
+/// A reservation of the node that the seeker is no part of and could not be gone before.
+pub fn barring<'a>(seeker: &Seeker<'a>, node: &Node) -> Option<(&'a Name, Span)> {
+    let found = pending(seeker.ledger).find(|&(_, reservation, starts_in)| {
+        let is_gone = seeker.longest().is_some_and(|it| it <= starts_in)
+            || seeker.shortest().is_some_and(|it| it < starts_in);
+        !is_gone && !reservation.admits(seeker.user, &seeker.branch.path) && reservation.covers(node)
+    });
+    found.map(|(name, _, starts_in)| (name, starts_in))
+}
+
+/// When `lease` must get notice to be gone before a reservation starts, and which.
+pub fn notice_in<'a>(ledger: &'a Ledger, lease: &Lease) -> Option<(Span, &'a Name)> {
+    let nodes = || lease.slices().iter().filter_map(|slice| ledger.node(&slice.node));
+    let in_the_way = pending(ledger).filter(|&(_, reservation, starts_in)| {
+        lease.is_running()
+            && ledger.rules().is_preemptible(&lease.request)
+            && lease.ends_by() > ledger.now() + starts_in
+            && !reservation.admits(&lease.user, &ledger.rules().branch_of(lease).path)
+            && nodes().any(|state| reservation.covers(&state.node))
+    });
+    in_the_way.map(|(name, _, starts_in)| (Span(starts_in.0.saturating_sub(lease.grace.0)), name)).min()
+}
+
+/// [`notice_in`] for all that run, the soonest first.
+pub fn notices(ledger: &Ledger) -> Vec<(Span, LeaseId, Name)> {
+    if pending(ledger).next().is_none() {
+        return Vec::new();
+    }
+    // A gang is looked at on its first node only.
+    let holders = ledger
+        .nodes("")
+        .flat_map(|state| ledger.holders(state).filter(|it| it.slices()[0].node == state.node.name));
+    let mut notices: Vec<_> = holders
+        .filter_map(|lease| notice_in(ledger, lease).map(|(span, name)| (span, lease.id, name.clone())))
+        .collect();
+    notices.sort();
+    notices
+}

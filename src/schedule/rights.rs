@@ -1,0 +1,120 @@
+//! Whom a waiter may take room from.
+
+use std::cell::Cell;
+
+use super::guarantee::{self, Owed};
+use super::pack::Free;
+use super::{Seeker, defragment, share};
+use crate::model::{Lease, Party, Right, Strength, Time};
+
+/// The ground on which room is sought.
+#[derive(Clone, Copy)]
+pub enum Ground<'a> {
+    /// Priority, a guarantee or a loan.
+    Usual,
+    /// Its class's reserve. Only if nothing else will do, also from queues within their guarantee.
+    Reserve { spares_guarantees: bool },
+    /// Jobs that have room to move to.
+    Defragment(&'a Free),
+}
+
+pub struct Taker<'a> {
+    pub seeker: &'a Seeker<'a>,
+    pub ground: Ground<'a>,
+    pub owed: Owed,
+    /// Lowered to when a minimum run time that stood in the way ends.
+    pub alarm: &'a Cell<Time>,
+}
+
+impl<'a> Taker<'a> {
+    pub fn new(seeker: &'a Seeker<'a>, ground: Ground<'a>, alarm: &'a Cell<Time>) -> Taker<'a> {
+        Taker { seeker, ground, owed: guarantee::owed_on(seeker), alarm }
+    }
+
+    /// Loans aside, it can take only from those who are weaker than this.
+    pub fn reach(&self) -> Strength {
+        match self.ground {
+            Ground::Usual if self.owed == 0 => self.seeker.strength,
+            Ground::Defragment(_) => self.seeker.strength + 1,
+            Ground::Usual | Ground::Reserve { .. } => Strength::MAX,
+        }
+    }
+
+    /// Its right to the room that `other` holds or claims, and from when.
+    pub fn right_in_time(&self, other: &Lease) -> Option<(Right, Time)> {
+        let (seeker, ledger) = (self.seeker, self.seeker.ledger);
+        let grant = other.held();
+        let ripe = grant.map_or(Time(0), |grant| grant.at + ledger.policy().sharing.min_run);
+        let passage = grant.and_then(|grant| grant.passage.as_deref());
+        let strength = ledger.rules().strength_of(other);
+        let was_passed = grant.zip(passage).zip(seeker.lease).is_some_and(|((grant, passage), lease)| {
+            lease.queued_at() <= grant.at && seeker.strength <= strength + Strength::from(passage.aged)
+        });
+        let right = match self.ground {
+            Ground::Reserve { .. } => {
+                let (name, class) =
+                    seeker.request.class.as_ref().zip(ledger.rules().class_of(seeker.request))?;
+                let is_lent =
+                    other.request.class.as_ref() != Some(name) && !ledger.withholds(other, name, class);
+                is_lent.then_some((Right::Reserve, Time(0)))?
+            }
+            Ground::Defragment(free) => {
+                let may_move = strength <= seeker.strength && defragment::can_move(free, seeker, other);
+                may_move.then_some((Right::Defragment, ripe))?
+            }
+            Ground::Usual if strength < seeker.strength && !was_passed => (Right::Priority, ripe),
+            Ground::Usual if passage.zip(seeker.id()).is_some_and(|(it, id)| it.lenders.contains(&id)) => {
+                (Right::Loan, ripe)
+            }
+            Ground::Usual => {
+                guarantee::reclaims(seeker, self.owed, other).then_some((Right::Guarantee, ripe))?
+            }
+        };
+        let can_yield = ledger.can_yield(&other.request, other.job.as_deref().filter(|_| grant.is_some()));
+        (can_yield && !self.is_in_reserve(other) && self.may_take([other].into_iter())).then_some(right)
+    }
+
+    /// Its right to that room now.
+    pub fn right(&self, other: &Lease) -> Option<Right> {
+        let (right, from) = self.right_in_time(other)?;
+        if from > self.seeker.ledger.now() {
+            self.alarm.set(self.alarm.get().min(from));
+            return None;
+        }
+        Some(right)
+    }
+
+    /// Whether guarantees let it take all of `others` together.
+    pub fn may_take<'o>(&self, others: impl Iterator<Item = &'o Lease>) -> bool {
+        matches!(self.ground, Ground::Reserve { spares_guarantees: false })
+            || guarantee::may_take(self.seeker, others)
+    }
+
+    /// A class keeps what is within its reserve, from all but its own.
+    fn is_in_reserve(&self, other: &Lease) -> bool {
+        let ledger = self.seeker.ledger;
+        let name =
+            other.request.class.as_ref().filter(|&name| self.seeker.request.class.as_ref() != Some(name));
+        name.zip(ledger.rules().class_of(&other.request)).is_some_and(|(name, class)| {
+            let gpus = ledger.gpus_in(other.slices());
+            let mut others = ledger.tally(&Party::Class(name.clone())).staying.clone();
+            others.shift_all(&gpus, -1);
+            guarantee::is_within(&class.reserve, &others, &gpus)
+        })
+    }
+}
+
+/// The grounds that `seeker` has, in the order in which they are tried.
+pub fn grounds<'a>(seeker: &Seeker<'_>, free: &'a Free) -> impl Iterator<Item = Ground<'a>> + use<'a> {
+    let reserve = share::is_within_reserve(seeker, &seeker.gpus());
+    let grounds = [
+        (reserve, Ground::Reserve { spares_guarantees: true }),
+        (reserve && seeker.ledger.rules().has_guarantees, Ground::Reserve { spares_guarantees: false }),
+        (true, Ground::Usual),
+        (
+            seeker.ledger.policy().sharing.defragment && seeker.shape.gpus.devices() > 0,
+            Ground::Defragment(free),
+        ),
+    ];
+    grounds.into_iter().filter_map(|(has, ground)| has.then_some(ground))
+}

@@ -1,0 +1,203 @@
+//! A request in search of room, whether or not it is a lease yet, and the room that is open to it.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use super::gather::{Gatherer, Way};
+use super::{guarantee, reserved};
+use crate::ledger::{Ledger, NodeState};
+use crate::model::{
+    Branch, Gpus, Lease, LeaseId, Name, Node, Ppm, Request, Room, Shape, Slice, Span, Strength, limits,
+};
+
+/// Kept from CPU-only work for each free GPU, unless the policy says.
+const USUAL_CPU_MILLI_PER_GPU: u64 = 1_000;
+
+#[derive(Clone)]
+pub struct Seeker<'a> {
+    pub ledger: &'a Ledger,
+    pub user: &'a Name,
+    pub request: &'a Request,
+    pub lease: Option<&'a Lease>,
+    /// The request's, perhaps narrowed to one model.
+    pub shape: Cow<'a, Shape>,
+    /// The model that it was narrowed to.
+    pub model: Option<&'a Name>,
+    pub branch: &'a Branch,
+    pub strength: Strength,
+    pub grace: Span,
+    pub spread: bool,
+    pub gatherers: &'a [Gatherer],
+    /// Only to find out whether it is a quota that holds it back.
+    pub ignores_quotas: bool,
+}
+
+impl<'a> Seeker<'a> {
+    pub fn new(
+        ledger: &'a Ledger,
+        user: &'a Name,
+        request: &'a Request,
+        lease: Option<&'a Lease>,
+    ) -> Seeker<'a> {
+        let branch = ledger.rules().queue_of(user, request.queue.as_ref());
+        Seeker {
+            ledger,
+            user,
+            request,
+            lease,
+            shape: Cow::Borrowed(&request.shape),
+            model: None,
+            branch,
+            strength: ledger.rules().strength_in(branch, request),
+            grace: lease.map_or_else(|| ledger.grace_for(request), |lease| lease.grace),
+            spread: request.spread || ledger.policy().spreads(user),
+            gatherers: &[],
+            ignores_quotas: false,
+        }
+    }
+
+    pub fn of(ledger: &'a Ledger, lease: &'a Lease) -> Seeker<'a> {
+        Seeker::new(ledger, &lease.user, &lease.request, Some(lease))
+    }
+
+    pub fn among(self, gatherers: &'a [Gatherer]) -> Seeker<'a> {
+        Seeker { gatherers, ..self }
+    }
+
+    pub fn id(&self) -> Option<LeaseId> {
+        self.lease.map(|lease| lease.id)
+    }
+
+    /// What it has claimed for certain.
+    pub fn claimed(&self) -> &'a [Slice] {
+        self.lease.map_or(&[], Lease::slices)
+    }
+
+    /// The least that it would hold. Of no model in particular, unless it was narrowed to one.
+    pub fn gpus(&self) -> Gpus {
+        // Any amount of GPU memory is some part of a GPU.
+        let least = Ppm(self.shape.least_gpus().0.max(self.shape.gpus.devices().min(1) as u64));
+        Gpus::one(self.model.unwrap_or(self.ledger.rules().any_model()), least)
+    }
+
+    /// Itself. Where quotas count by model, itself on each model that it accepts, those of its
+    /// guarantee first, and only then on a mix.
+    pub fn by_model(&self) -> Vec<Seeker<'a>> {
+        if !self.ledger.rules().counts_models || self.shape.gpus.devices() == 0 {
+            return vec![self.clone()];
+        }
+        let accepted = self.ledger.pool().iter().filter(|(model, _)| self.shape.accepts_model(model));
+        let narrowed = accepted.map(|(model, _)| Seeker {
+            shape: Cow::Owned(Shape { models: vec![model.clone()], ..self.request.shape.clone() }),
+            model: Some(model),
+            ..self.clone()
+        });
+        let mut ways: Vec<_> = narrowed.collect();
+        ways.sort_by_cached_key(|way| std::cmp::Reverse(guarantee::owed_on(way)));
+        if ways.is_empty() || (ways.len() > 1 && self.shape.gpus.devices() * self.shape.nodes as usize > 1) {
+            ways.push(self.clone());
+        }
+        ways
+    }
+
+    /// Whether it could be preempted once it runs.
+    pub fn can_yield(&self) -> bool {
+        self.ledger.can_yield(self.request, self.lease.and_then(|lease| lease.job.as_deref()))
+    }
+
+    /// The longest that it can hold its room.
+    pub fn longest(&self) -> Option<Span> {
+        self.request.time_limit.map(|limit| Span(limit.0.saturating_add(self.grace.0)))
+    }
+
+    /// The least time in which it could be made to leave again.
+    pub fn shortest(&self) -> Option<Span> {
+        self.can_yield().then(|| Span(self.ledger.policy().sharing.min_run.0.saturating_add(self.grace.0)))
+    }
+
+    /// Whether this is a job, and the node has all that it may.
+    pub fn would_crowd(&self, node: &NodeState) -> bool {
+        let ledger = self.ledger;
+        let is_other_job = |other: &&Arc<Lease>| other.job.is_some() && Some(other.id) != self.id();
+        self.shape.run_as.is_some()
+            && node.lease_count() >= limits::JOBS_PER_NODE
+            && ledger.holders(node).chain(ledger.claimants(node)).filter(is_other_job).count()
+                >= limits::JOBS_PER_NODE
+    }
+
+    /// Whether spreading rules the node out.
+    pub fn avoids(&self, node: &NodeState) -> bool {
+        let is_sibling = |other: &Arc<Lease>| other.user == *self.user && Some(other.id) != self.id();
+        self.spread && self.ledger.holders(node).chain(self.ledger.claimants(node)).any(is_sibling)
+    }
+
+    /// Whether it may be on the node at all, however much room there is.
+    pub fn may_use(&self, state: &NodeState) -> bool {
+        state.is_open()
+            && !self.avoids(state)
+            && !self.would_crowd(state)
+            && reserved::barring(self, &state.node).is_none()
+    }
+
+    /// What it must leave alone on the node, if it gets past gatherers in ways up to `way`.
+    pub fn bounds<'s>(&'s self, state: &'s NodeState, way: Way) -> Bounds<'s> {
+        let mut pledged = Vec::new();
+        if state.has_gatherers() {
+            let in_the_way = self.gatherers.iter().filter(|it| it.way_for(self).is_none_or(|its| its > way));
+            pledged.extend(in_the_way.filter_map(|gatherer| gatherer.pledge_on(self.ledger, state)));
+        }
+        Bounds {
+            node: &state.node,
+            shape: &self.shape,
+            pledged,
+            cpu_milli_per_gpu: self.kept_for_a_gpu(&state.node),
+        }
+    }
+
+    fn kept_for_a_gpu(&self, node: &Node) -> u64 {
+        let could_ever_spare =
+            self.shape.cpus.0 + USUAL_CPU_MILLI_PER_GPU * node.gpus.len() as u64 <= node.cpus.0;
+        match self.ledger.policy().sharing.cpus_per_gpu {
+            _ if self.shape.gpus.devices() > 0 || self.shape.cpus.0 == 0 => 0,
+            Some(cpus) => cpus.0,
+            None => USUAL_CPU_MILLI_PER_GPU * u64::from(could_ever_spare),
+        }
+    }
+}
+
+/// "Does it fit" for one seeker on one node.
+pub struct Bounds<'a> {
+    pub node: &'a Node,
+    shape: &'a Shape,
+    pub pledged: Vec<Slice>,
+    cpu_milli_per_gpu: u64,
+}
+
+impl Bounds<'_> {
+    /// The part of `room` that the seeker may use.
+    pub fn within(&self, mut room: Room) -> Room {
+        if self.is_plain() {
+            return room;
+        }
+        self.pledged.iter().for_each(|slice| room.take(self.node, slice));
+        let gpus = self.node.gpus.iter().zip(&room.gpu_units);
+        let idle = gpus.filter(|&(gpu, &left)| gpu.fault.is_none() && left == gpu.units() as i64).count();
+        room.cpu_milli -= (idle as u64 * self.cpu_milli_per_gpu) as i64;
+        let amounts = room.gpu_units.iter_mut().chain([&mut room.cpu_milli, &mut room.memory_mib]);
+        amounts.for_each(|amount| *amount = (*amount).max(0));
+        room
+    }
+
+    pub fn fits(&self, room: &Room) -> bool {
+        room.can_fit(self.node, self.shape)
+            && (self.is_plain() || self.within(room.clone()).can_fit(self.node, self.shape))
+    }
+
+    pub fn fit(&self, room: Room) -> Option<Slice> {
+        self.within(room).fit(self.node, self.shape)
+    }
+
+    fn is_plain(&self) -> bool {
+        self.pledged.is_empty() && self.cpu_milli_per_gpu == 0
+    }
+}

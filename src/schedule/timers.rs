@@ -1,0 +1,63 @@
+//! What time alone brings about: deadlines, silences, seasons, reservations and the end of a minimum run.
+
+use super::pass::Stage;
+use super::{Planner, reserved};
+use crate::calendar;
+use crate::model::{Command, Lease, Span, Time};
+
+/// The wall times at which the calendar must be read again. Zero means now.
+#[derive(Default)]
+pub struct Dates {
+    /// When it was last read, to notice a clock that is set back.
+    read: u64,
+    season: u64,
+    notice: u64,
+}
+
+impl Planner {
+    /// At the start of each batch.
+    pub(super) fn follow_time(&mut self) {
+        let unix_ms = self.ledger.unix_ms();
+        if unix_ms >= self.dates.season || unix_ms < self.dates.read {
+            let (season, until) = calendar::season(&self.ledger.policy().sharing, unix_ms);
+            if self.ledger.season() != Some(&season) {
+                self.decide(Command::Turn(season));
+            }
+            // Dates pass for reservations of nodes too, whose end no season may show.
+            self.pass.again |= self.dates.season > 0;
+            self.dates = Dates { read: unix_ms, season: until, notice: 0 };
+        }
+        if unix_ms >= self.dates.notice {
+            self.dates.notice = u64::MAX;
+            for (span, lease, reservation) in reserved::notices(&self.ledger) {
+                if span.0 > 0 || !self.has_budget() {
+                    self.dates.notice = unix_ms.saturating_add(span.as_millis());
+                    break;
+                }
+                self.decide(Command::Evict { lease, reservation });
+            }
+        }
+        if self.alarm.get() <= self.ledger.now() {
+            self.alarm.set(Time::NEVER);
+            self.pass.again = true;
+        }
+        if self.pass.stage == Stage::Done && std::mem::take(&mut self.pass.again) {
+            self.pass.stage = Stage::Due;
+        }
+    }
+
+    /// A lease that has just been granted may have to leave before a reservation.
+    pub(super) fn watch_reservations(&mut self, lease: &Lease) {
+        if let Some((span, _)) = reserved::notice_in(&self.ledger, lease) {
+            self.dates.notice = self.dates.notice.min(self.ledger.unix_ms().saturating_add(span.as_millis()));
+        }
+    }
+
+    /// How long until the scheduler has something to do though nothing else happens. The deadlines
+    /// of leases and nodes are the ledger's. A leader has a batch much sooner whenever a lease is live.
+    pub fn next_alarm(&self) -> Option<Span> {
+        let by_date =
+            Span::millis(self.dates.season.min(self.dates.notice).saturating_sub(self.ledger.unix_ms()));
+        (self.ledger.live_count() > 0).then(|| by_date.min(self.alarm.get() - self.ledger.now()))
+    }
+}

@@ -1,0 +1,108 @@
+//! Answers "why does it wait?" by running the code that decides, without acting on the result.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::place::{obstacle_on, place};
+use super::{Obstacle, Planner, Seeker, explain, share, view};
+use crate::ledger::NodeState;
+use crate::model::{GpuNeed, Lease, Mib, MilliCpus, Request, Room, Shape, Why};
+
+const MOST_NAMED: usize = 10;
+
+impl Planner {
+    pub fn why(&mut self, lease: &Arc<Lease>) -> Why {
+        let mut why = Why {
+            view: view(&self.ledger, lease),
+            start_in: self.estimate(lease.id),
+            unix_ms: self.ledger.unix_ms(),
+            ruled_out: Vec::new(),
+            nodes_left: 0,
+            ahead: 0,
+            first_ahead: Vec::new(),
+            changes: Vec::new(),
+        };
+        why.view
+            .reason
+            .get_or_insert_with(|| if lease.is_running() { "it is running" } else { "it has ended" }.into());
+        if !lease.wants_room() || lease.claim().is_some() {
+            return why;
+        }
+        // It looks at the whole fleet, so few fit in one batch.
+        self.spent += 64 + self.ledger.node_count() / 4;
+        let obstacle = self.obstacle_of(lease, &lease.request).err();
+        if let Some(obstacle) = &obstacle {
+            why.view.reason = Some(explain::of_waiter(&self.ledger, lease, obstacle));
+        }
+        let (ahead, first) = self.ahead_of(lease, MOST_NAMED);
+        (why.ahead, why.first_ahead) = (ahead as u64, first.iter().map(|it| it.id).collect());
+        why.changes = self.changes(lease);
+
+        let seeker = Seeker::of(&self.ledger, lease).among(&self.gatherers);
+        if obstacle.is_some_and(|it| !it.is_room())
+            && place(&self.free, &Seeker { ignores_quotas: true, ..seeker.clone() }).is_ok()
+        {
+            why.changes.push("there is room for it, so an admin can start it by lifting that rule".into());
+        }
+        let mut counts = BTreeMap::new();
+        for state in self.ledger.nodes("") {
+            match constraint_on(&seeker, state) {
+                Some(constraint) => *counts.entry(constraint).or_default() += 1,
+                None => why.nodes_left += 1,
+            }
+        }
+        why.ruled_out = counts.into_iter().map(|((_, constraint), nodes)| (constraint, nodes)).collect();
+        why
+    }
+
+    /// What a pass would find for `lease`, had it asked for `request`.
+    pub(super) fn obstacle_of(&mut self, lease: &Arc<Lease>, request: &Request) -> Result<(), Obstacle> {
+        share::check_throttle(&self.ledger, lease)?;
+        let placement = self.find_room(&lease.user, request, Some(lease))?;
+        let seeker = Seeker::new(&self.ledger, &lease.user, request, Some(lease));
+        let place = self.order.place_of(&seeker, self.waiters.ages_from(lease));
+        self.check_turn(&seeker, &placement.slices, &place)
+    }
+}
+
+/// The first constraint that rules the node out, with its place in the order in which they are tried.
+fn constraint_on(seeker: &Seeker<'_>, state: &NodeState) -> Option<(usize, String)> {
+    let (node, shape) = (&state.node, &*seeker.shape);
+    let anywhere = Shape { node: None, run_as: None, ..shape.clone() };
+    let without_memory = Shape { memory: Mib(0), ..anywhere.clone() };
+    let gpus = Shape { cpus: MilliCpus(0), ..without_memory.clone() };
+    let (idle, free) = (Room::of(node), seeker.ledger.free(state, seeker.id()));
+    let accepted = node.gpus.iter().filter(|gpu| shape.accepts(&gpu.kind)).count();
+    let checks = [
+        ("another node was asked for", shape.node.as_ref().is_some_and(|name| *name != node.name)),
+        ("no agent that can run it", !node.hosting().serves(shape.run_as.as_ref())),
+        (
+            "lacks the label of --within",
+            shape.within.as_ref().is_some_and(|key| !node.labels.contains_key(key)),
+        ),
+        ("no GPU of the kind asked for", shape.gpus != GpuNeed::None && accepted == 0),
+        (
+            "too few GPUs, or too small",
+            accepted < shape.gpus.devices()
+                || (node.gpus.iter().all(|gpu| gpu.fault.is_none()) && !idle.can_fit(node, &gpus)),
+        ),
+        ("GPUs out of service", !idle.can_fit(node, &gpus)),
+        ("too few CPUs", !idle.can_fit(node, &without_memory)),
+        ("too little memory", !idle.can_fit(node, &anywhere)),
+        ("out of service", !state.is_open()),
+        ("too few GPUs free", !free.can_fit(node, &gpus)),
+        ("too few CPUs free", !free.can_fit(node, &without_memory)),
+        ("too little memory free", !free.can_fit(node, &anywhere)),
+    ];
+    if let Some(at) = checks.iter().position(|(_, fails)| *fails) {
+        return Some((at, checks[at].0.into()));
+    }
+    let rule = match obstacle_on(seeker, state)? {
+        Obstacle::Spread => format!("{} has another lease there (spread)", seeker.user),
+        Obstacle::Gathered(id) => format!("gathered for lease {id}"),
+        Obstacle::Reserved(name) => format!("in reservation {name}"),
+        Obstacle::KeptCpus => "its free CPUs are kept for its free GPUs".into(),
+        _ => "it runs as many jobs as a node may".into(),
+    };
+    Some((checks.len(), rule))
+}
