@@ -138,7 +138,7 @@ impl Planner {
         }
         match obstacle {
             _ if obstacle.is_room() && lease.gathering().is_none() => {
-                drop(self.pass.passed_over.insert(place))
+                self.pass.passed_over.insert(place);
             }
             Obstacle::Limit { queue, model, asked, limit, .. } if asked <= limit => {
                 let first = self.pass.at_limit.entry((queue, model)).or_insert(place.clone());

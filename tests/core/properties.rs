@@ -6,7 +6,8 @@ use std::collections::BTreeMap;
 
 use gpulease::leader::{Answer, Call};
 use gpulease::model::{
-    Ask, GpuNeed, Mib, MilliCpus, Policy, Ppm, Refusal, RefusalKind, Request, RequestKey, Shape, Span, State,
+    Ask, GpuNeed, Mib, MilliCpus, Policy, Ppm, Refusal, RefusalKind, Request, RequestKey, Shape, Sharing,
+    Span, State,
 };
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
@@ -139,8 +140,14 @@ impl Trial {
             Step::KillLeader(outage) => self.cluster.replace_leader(outage),
             Step::PutNode(name, gpus) => _ = self.call("admin", import(vec![node(name, &gpus)])),
             Step::SetPolicy { max_share, spread } => {
-                self.call("admin", Call::SetPolicy(Policy { max_share, spread, ..Policy::default() }))
-                    .unwrap();
+                // The model knows nothing of room that is kept idle, which `sharing` tests.
+                let sharing =
+                    Sharing { gather_depth: 0, cpus_per_gpu: Some(MilliCpus(0)), ..Sharing::default() };
+                self.call(
+                    "admin",
+                    Call::SetPolicy(Policy { max_share, spread, sharing, ..Policy::default() }),
+                )
+                .unwrap();
             }
         }
         self.compare();
@@ -219,6 +226,6 @@ proptest! {
     ) {
         let mut trial = Trial { cluster: Cluster::new(), model: Model::default(), asked: Vec::new() };
         let fleet = NODES.into_iter().zip(fleet).map(|(name, gpus)| Step::PutNode(name, gpus));
-        fleet.chain(steps).for_each(|step| trial.take(step));
+        fleet.chain([Step::SetPolicy { max_share: Ppm::WHOLE, spread: false }]).chain(steps).for_each(|step| trial.take(step));
     }
 }

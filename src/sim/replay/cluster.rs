@@ -176,17 +176,3 @@ impl Cluster {
         self.baseline.is_none().then(|| self.planner.estimate(id).map(|wait| self.now + wait))
     }
 }
-
-/// What a planner that makes no forecasts says.
-#[allow(dead_code)]
-trait Forecast {
-    fn next_alarm(&self) -> Option<Span> {
-        None
-    }
-
-    fn estimate(&mut self, _: LeaseId) -> Option<Span> {
-        None
-    }
-}
-
-impl Forecast for Planner {}

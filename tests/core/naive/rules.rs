@@ -78,7 +78,7 @@ impl Model {
         assert!(victims.iter().chain(displaced).all(|id| priority(id) < lease.request.priority));
         assert_eq!(Some(victims.iter().map(priority).max()), self.weakest_level(&lease), "not the weakest");
         if lease.request.shape.nodes == 1 {
-            assert_eq!(victims.len(), self.fewest_victims(&lease), "not the fewest: {victims:?}");
+            assert_eq!(Some(self.harm(victims)), self.least_harm(&lease), "not the cheapest: {victims:?}");
         }
         let nodes: Vec<_> = claim.slices.iter().map(|slice| &self.nodes[&slice.node]).collect();
         let all = || victims.iter().chain(displaced).copied();
@@ -109,21 +109,35 @@ impl Model {
         levels.find(|&level| self.fits_without(lease, &self.running_up_to(level)))
     }
 
+    /// For each priority, from the top: the work that is lost, and how many lose it.
+    fn harm(&self, victims: &[u64]) -> Vec<(u32, u64, usize)> {
+        let mut levels = std::collections::BTreeMap::<_, (u64, usize)>::new();
+        for victim in victims.iter().map(|&id| self.get(id)) {
+            let Phase::Running { since } = victim.phase else { panic!("not running: {victim:?}") };
+            let parts = victim.slices.iter().flat_map(|slice| &slice.gpus);
+            let gpus = parts.map(|part| part.units / part.gpu_memory.0).sum::<u64>().max(1);
+            let level = levels.entry(victim.request.priority).or_default();
+            *level = (level.0 + gpus * ((self.now - since) / 1_000_000), level.1 + 1);
+        }
+        levels.into_iter().rev().map(|(priority, (lost, count))| (priority, lost, count)).collect()
+    }
+
     /// Tries every set of victims on every node.
-    fn fewest_victims(&self, lease: &Entry) -> usize {
-        let mut fewest = usize::MAX;
+    fn least_harm(&self, lease: &Entry) -> Option<Vec<(u32, u64, usize)>> {
+        let mut least = None;
         for name in self.nodes.keys() {
             let mut here = self.running_up_to(self.weakest_level(lease).flatten());
             here.retain(|&id| self.get(id).slices.iter().any(|slice| slice.node == *name));
             for set in 0..1u32 << here.len() {
                 let victims: Vec<_> =
                     (0..here.len()).filter(|bit| set >> bit & 1 == 1).map(|bit| here[bit]).collect();
-                if victims.len() < fewest && self.fits_without(lease, &victims) {
-                    fewest = victims.len();
+                let harm = self.harm(&victims);
+                if least.as_ref().is_none_or(|least| harm < *least) && self.fits_without(lease, &victims) {
+                    least = Some(harm);
                 }
             }
         }
-        fewest
+        least
     }
 
     fn give_notice(&mut self, id: u64) {
