@@ -6,7 +6,7 @@ use std::path::Path;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::harness::{Ran, Run, gpulease};
+use crate::harness::{Cluster, Ran, Run, gpulease};
 
 const TRACE: &str =
     "name,submit,duration,gpus,user,time\na,0,100,3,ada,200s\nb,10,50,4,bob,\nc,20,30,1,bob,1\n";
@@ -37,6 +37,7 @@ fn the_top_of_the_json_is_the_run_that_was_asked_for() {
 
     let easy = json("--baseline easy --compare");
     assert_eq!(of_runs(&easy, "name"), json!(["easy", "gpulease", "fifo"]));
+    assert_eq!(easy["waits_by_user"]["bob"]["mean_seconds"], 45.0);
     assert_eq!(easy["waits_by_size"]["2-7"]["max_seconds"], 90.0);
 
     let policies = json("--policy half.toml --policy all.toml");
@@ -67,7 +68,7 @@ fn users_text_stays_text_on_the_page_and_in_the_csv() {
     for tag in ["script", "img", "b", "i"] {
         assert!(!page.contains(&format!("<{tag}>")) && page.contains(&format!("&#60;{tag}&#62;")), "{tag}");
     }
-    assert_eq!((page.matches("<svg").count(), page.matches("<polyline").count()), (7, 9));
+    assert_eq!((page.matches("<svg").count(), page.matches("<polyline").count()), (9, 9));
     assert!(["NaN", "http:", "https:", "src=", "url("].iter().all(|text| !page.contains(text)));
     assert!(attempts.contains("fifo,'=1+1,'@b,<img>,"), "{attempts}");
 }
@@ -101,4 +102,28 @@ fn the_example_runs_to_its_end_under_every_scheduler() {
         replay(dir, "jobs.csv --simulate 4x8xH100 --policy teams.toml --compare --json").exits(0).json();
     assert_eq!(of_runs(&result, "completed"), json!([93, 93, 93]));
     assert_eq!(result["waits_by_queue"]["language"]["count"], 30);
+}
+
+#[test]
+fn a_clusters_own_history_is_replayed() {
+    let cluster = Cluster::single("2xT4");
+    cluster.sh("run --gpus 2 --timeout 60s", "sleep 0.2").run().exits(0);
+    let history = cluster.json("ls --all");
+    cluster.write("history.json", &history.to_string());
+    let (ran, result) = (&history[0]["run_seconds"], cluster.json("sim replay history.json --simulate 4xT4"));
+    assert!(ran.as_f64().unwrap() > 0.0);
+    assert_eq!([&result["makespan_seconds"], &result["utilization"]], [ran, &json!(0.5)]);
+}
+
+#[test]
+fn the_start_places_the_trace_in_the_policys_calendar() {
+    let policy =
+        "[reservations.repair]\nstart = 2025-03-01T10:00:00Z\nend = 2025-03-01T12:00:00Z\nnodes = [\"*\"]";
+    let dir = folder(&[("t.csv", "submit,duration,gpus\n30m,10m,1\n"), ("p.toml", policy)]);
+    let wait = |flags: &str| {
+        let result =
+            replay(&dir, &format!("t.csv --simulate 1xT4 --policy p.toml --json {flags}")).exits(0).json();
+        result["mean_wait_seconds"].clone()
+    };
+    assert_eq!([wait(""), wait("--start 2025-03-01T10:00Z")], [0.0, 5_400.0]);
 }

@@ -97,9 +97,9 @@ fn our_history_keeps_what_was_asked_for() {
     let text = r#"[
         {"id": 4, "user": "ada", "queue": "default", "class": "training", "priority": 2, "attempt": 1,
          "submitted": "2025-03-01T09:00:00Z", "run_seconds": 1.5,
-         "request": {"gpus": null, "gpu_memory_mib": 2048, "nodes": 1, "cpus": 0.5, "time": 60.0}},
+         "request": {"gpus": null, "gpu_memory_mib": 2048, "nodes": 1, "cpus": 0.5, "time": 60.0, "queue": "nlp"}},
         {"id": 5, "user": "bob", "attempt": 0, "submitted": "2025-03-01T09:00:01Z", "run_seconds": null, "request": {}}]"#;
-    let job = "4 of ada at 0s for 1.5s: 2GiB of a GPU, 0.5 CPUs; limit 1m; priority 2; as training";
+    let job = "4 of ada at 0s for 1.5s: 2GiB of a GPU, 0.5 CPUs; limit 1m; priority 2; in nlp; as training";
     reads(text, &[job], &[("never ran", 1)]);
 }
 
@@ -127,7 +127,18 @@ fn a_bad_trace_is_refused_with_its_line_and_the_fix() {
                 "JobID|JobName|Account|AllocCPUS|State\n1|a|b|1|FAILED\n",
                 "file: has no column User; run `sacct",
             ),
-            ("JobID|User|Submit|Elapsed|AllocTRES\n1|a|0|00:01|gpu\n", "file:2: alloctres \"gpu\" is not"),
+            (
+                "JobID|User|Submit|Elapsed|AllocTRES\n1|a|2025/03/01|00:01|gpu\n",
+                "file:2: alloctres \"gpu\" is not",
+            ),
+            (
+                "JobID|User|Submit|Elapsed|ReqTRES\n1|a|45717.375|1|\n",
+                "file:2: submit \"45717.375\" is not a date",
+            ),
+            (
+                "gpu_num;node_num;interval;run_time\n1;1;0;1.234\n",
+                "file:2: run_time \"1.234\" is not a whole",
+            ),
             ("[\n{\"id\": 1}]", "file:2: missing field `user`; it should be what `gpulease ls"),
         ],
     );

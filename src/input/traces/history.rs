@@ -5,14 +5,13 @@ use serde::de::DeserializeOwned;
 
 use super::{Entry, Jobs, Moment, NEVER_RAN, wall_time};
 use crate::input::{FileError, Source};
-use crate::model::{DEFAULT_QUEUE, Invalid, Span, limits};
+use crate::model::{Invalid, Span, limits};
 use crate::wire::{api, within};
 
 #[derive(Deserialize)]
 struct Lease {
     id: u64,
     user: String,
-    queue: Option<String>,
     class: Option<String>,
     #[serde(default)]
     priority: u32,
@@ -39,6 +38,8 @@ struct Request {
     min_capability: Option<String>,
     max_capability: Option<String>,
     time: Option<f64>,
+    /// Not the one that it landed in, since the policy on trial may give its user another.
+    queue: Option<String>,
 }
 
 /// Not a table whose title starts with a bracket.
@@ -93,8 +94,7 @@ fn add(lease: Lease, jobs: &mut Jobs) -> Result<(), Invalid> {
         run: Span::millis(thousandths(run)),
         request,
         user: Some(&lease.user),
-        // It is where a job lands for want of another, and the policy on trial may have one.
-        queue: lease.queue.as_deref().filter(|&queue| queue != DEFAULT_QUEUE),
+        queue: asked.queue.as_deref(),
         class: lease.class.as_deref(),
     })
 }

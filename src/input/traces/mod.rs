@@ -50,8 +50,10 @@ enum Moment {
 
 /// The Unix time of a date and time, in milliseconds. Without an offset, it is in the local time zone.
 pub fn wall_time(field: &str, text: &str) -> Result<u64, Invalid> {
-    let local = || text.parse::<DateTime>().and_then(|time| TimeZone::system().to_timestamp(time));
-    let time = text.parse::<Timestamp>().or_else(|_| local()).ok();
+    // Only with the year first does a date with slashes parse, and then it is not ambiguous.
+    let dashed = text.replacen('/', "-", 2);
+    let local = || dashed.parse::<DateTime>().and_then(|time| TimeZone::system().to_timestamp(time));
+    let time = dashed.parse::<Timestamp>().or_else(|_| local()).ok();
     time.and_then(|time| u64::try_from(time.as_millisecond()).ok()).ok_or_else(|| {
         Invalid::value(field, text, "is not a date; write it like 2025-03-01T09:00 or 2025-03-01T09:00:00Z")
     })
@@ -73,8 +75,13 @@ fn seconds(field: &str, text: &str) -> Result<Span, Invalid> {
     match text.contains(':') {
         true => amounts::time_limit(field, text),
         false => amounts::duration(field, &table::with_point(text))
-            .or_else(|invalid| amounts::whole(field, text).map(Span::secs).map_err(|_| invalid)),
+            .or_else(|invalid| whole_seconds(field, text).map_err(|_| invalid)),
     }
+}
+
+/// For formats that count whole seconds, where `1.234` can only be a spreadsheet's thousands.
+fn whole_seconds(field: &str, text: &str) -> Result<Span, Invalid> {
+    amounts::whole(field, text).map(Span::secs)
 }
 
 /// The cell of a column that no row may leave empty.

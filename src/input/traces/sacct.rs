@@ -1,6 +1,6 @@
 //! What Slurm's `sacct --parsable2` prints.
 
-use super::{Entry, Jobs, Moment, NEVER_RAN, Totals, USER, moment, needed, seconds};
+use super::{Entry, Jobs, Moment, NEVER_RAN, Totals, USER, moment, needed, seconds, wall_time};
 use crate::input::table::{self, Column, Row};
 use crate::input::{FileError, Source, amounts};
 use crate::model::{Invalid, Mib, MilliCpus, Span, limits};
@@ -62,7 +62,8 @@ fn add(row: &Row<'_>, jobs: &mut Jobs) -> Result<(), Invalid> {
         time_limit_ms: limit.map(|it| it.min(limits::MAX_TERM).as_millis()).filter(|&ms| ms > 0),
         ..jobs.divide(totals(row)?)?
     };
-    let (submit, queue) = (needed(row, SUBMIT, moment)?, row.text(ACCOUNT).or(row.text(PARTITION)));
+    let (submit, queue) =
+        (Moment::Wall(needed(row, SUBMIT, date)?), row.text(ACCOUNT).or(row.text(PARTITION)));
     jobs.add(Entry { submit, run, request, user: row.text(USER), queue, class: None })
 }
 
@@ -75,19 +76,26 @@ fn run_time(row: &Row<'_>) -> Result<Option<Span>, Invalid> {
     }
     let time = |column| {
         let known = row.get(column).filter(|(_, cell)| !is_unknown(cell));
-        let time = known.map(|(name, cell)| moment(name, cell)).transpose();
-        time.map(|it| it.map(|(Moment::Wall(span) | Moment::AfterStart(span))| span.0))
+        known.map(|(name, cell)| date(name, cell)).transpose()
     };
     let run = match [ELAPSED_RAW, ELAPSED].iter().find_map(|column| row.get(column)) {
         Some((name, cell)) => Some(seconds(name, cell)?),
         None => match time(START)?.zip(time(END)?) {
             // The clocks may have gone back an hour meanwhile.
-            Some((start, end)) => Some(Span(end.saturating_sub(start))),
+            Some((start, end)) => Some(Span(end.0.saturating_sub(start.0))),
             None => None,
         },
     };
     // Older versions give a job that was cancelled in the queue a start equal to its end.
     Ok(run.filter(|run| run.0 > 0 || !state.starts_with("CANCELLED")))
+}
+
+/// From 1970. A small number is no Unix time, but what a spreadsheet has made of a date.
+fn date(field: &str, text: &str) -> Result<Span, Invalid> {
+    match moment(field, text)? {
+        Moment::Wall(span) => Ok(span),
+        Moment::AfterStart(_) => wall_time(field, text).map(Span::millis),
+    }
 }
 
 fn totals(row: &Row<'_>) -> Result<Totals, Invalid> {

@@ -1,6 +1,6 @@
 //! Our own table of jobs, and those of the Helios and openb traces.
 
-use super::{Entry, Jobs, Moment, NEVER_RAN, Totals, USER, moment, needed, seconds};
+use super::{Entry, Jobs, Moment, NEVER_RAN, Totals, USER, moment, needed, seconds, whole_seconds};
 use crate::input::requests::{self, GPU_MILLI, request_in};
 use crate::input::table::{self, Column, GPUS};
 use crate::input::{FileError, Source, amounts};
@@ -51,7 +51,7 @@ pub fn read_helios(source: &Source, jobs: &mut Jobs) -> Result<(), FileError> {
     let rows = table::read(source, &required, &[USER, CPU_NUM, JOB_ID, WALL_TIME, VC], |row| {
         let submit = match row.get(ARRIVAL) {
             Some((name @ "interval", cell)) => {
-                clock.0 = clock.0.saturating_add(seconds(name, cell)?.0);
+                clock.0 = clock.0.saturating_add(whole_seconds(name, cell)?.0);
                 Moment::AfterStart(clock)
             }
             _ => needed(row, ARRIVAL, moment)?,
@@ -66,10 +66,10 @@ pub fn read_helios(source: &Source, jobs: &mut Jobs) -> Result<(), FileError> {
         };
         let request = api::Request {
             name: row.text(JOB_ID).map(Into::into),
-            time_limit_ms: row.parse(WALL_TIME, seconds)?.map(Span::as_millis).filter(|&ms| ms > 0),
+            time_limit_ms: row.parse(WALL_TIME, whole_seconds)?.map(Span::as_millis).filter(|&ms| ms > 0),
             ..jobs.divide(totals)?
         };
-        let run = needed(row, DURATION, seconds)?;
+        let run = needed(row, DURATION, whole_seconds)?;
         jobs.add(Entry { submit, run, request, user: row.text(USER), queue: row.text(VC), class: None })
     });
     rows.map(drop)
@@ -83,11 +83,11 @@ pub fn read_openb(source: &Source, jobs: &mut Jobs) -> Result<(), FileError> {
         return Err(FileError::new(&source.path, problem));
     }
     let rows = table::read(source, &required, &requests::OPTIONAL, |row| {
-        let Some(start) = row.parse(SCHEDULED, seconds)? else {
+        let Some(start) = row.parse(SCHEDULED, whole_seconds)? else {
             jobs.skip(NEVER_RAN);
             return Ok(());
         };
-        let run = needed(row, DELETED, seconds)?.0.checked_sub(start.0).map(Span);
+        let run = needed(row, DELETED, whole_seconds)?.0.checked_sub(start.0).map(Span);
         let run = run.ok_or_else(|| Invalid::new(DELETED[0], "is before scheduled_time"))?;
         let (submit, request) = (needed(row, CREATED, moment)?, request_in(row)?);
         jobs.add(Entry { submit, run, request, user: row.text(USER), queue: None, class: None })

@@ -20,6 +20,7 @@ pub struct Figures {
     /// In the order of [`SIZES`].
     pub waits_by_size: [Waits; 5],
     pub waits_by_queue: BTreeMap<Name, Waits>,
+    pub waits_by_user: BTreeMap<Name, Waits>,
     /// From the first submission to the last end.
     pub makespan: f64,
     /// The part of the fleet's GPU time that jobs held, over the makespan.
@@ -74,6 +75,12 @@ fn size_class(shape: &Shape) -> usize {
     [1, 2, 8, 64].iter().filter(|&&least| devices >= least).count()
 }
 
+fn grouped<'a>(waits: impl Iterator<Item = (&'a Name, Span)>) -> BTreeMap<Name, Waits> {
+    let mut groups = BTreeMap::<_, Vec<_>>::new();
+    waits.for_each(|(name, wait)| groups.entry(name).or_default().push(wait));
+    groups.into_iter().map(|(name, waits)| (name.clone(), Waits::from_iter(waits))).collect()
+}
+
 impl FromIterator<Span> for Waits {
     fn from_iter<T: IntoIterator<Item = Span>>(spans: T) -> Waits {
         let mut sorted: Vec<_> = spans.into_iter().map(seconds).collect();
@@ -117,8 +124,6 @@ impl Figures {
         let first = setup.jobs.first().map_or(Time(0), |job| job.submit);
         let utilization = |time: Time| ratio(held_until(time), fleet as f64 * seconds(time - first));
 
-        let mut by_queue = BTreeMap::<_, Vec<_>>::new();
-        admitted().for_each(|(_, it)| by_queue.entry(it.queue.clone()).or_default().push(it.wait));
         let of_size = |class| admitted().filter(move |(job, _)| size_class(&job.shape) == class);
         Figures {
             jobs: run.jobs.len(),
@@ -128,10 +133,8 @@ impl Figures {
             stuck: with_fate(Fate::Stuck),
             waits: admitted().map(|(_, record)| record.wait).collect(),
             waits_by_size: std::array::from_fn(|class| of_size(class).map(|(_, it)| it.wait).collect()),
-            waits_by_queue: by_queue
-                .into_iter()
-                .map(|(name, waits)| (name, Waits::from_iter(waits)))
-                .collect(),
+            waits_by_queue: grouped(admitted().map(|(_, record)| (&record.queue, record.wait))),
+            waits_by_user: grouped(admitted().map(|(job, record)| (&job.user, record.wait))),
             makespan: seconds(run.end - first),
             utilization: utilization(run.end).unwrap_or(0.0),
             utilization_while_arriving: setup.jobs.last().and_then(|job| utilization(job.submit)),

@@ -25,7 +25,8 @@ pub fn of(comparison: &Comparison<'_>) -> Value {
 fn run(setup: Setup<'_>, replay: &Replay) -> Value {
     let (figures, estimates) = (&replay.figures, &replay.figures.estimates);
     let by_size = SIZES.into_iter().zip(figures.waits_by_size.iter().map(waits));
-    let by_queue = figures.waits_by_queue.iter().map(|(name, it)| (&**name, waits(it)));
+    let [by_queue, by_user] = [&figures.waits_by_queue, &figures.waits_by_user]
+        .map(|groups| groups.iter().map(|(name, it)| (&**name, waits(it))).collect::<Value>());
     let refusals = replay.refusals(setup).into_iter();
     let refusals =
         refusals.map(|(why, (first, jobs))| json!({"reason": why, "jobs": jobs, "first": **first}));
@@ -41,7 +42,7 @@ fn run(setup: Setup<'_>, replay: &Replay) -> Value {
         "gpu_hours_lost_to_preemption": figures.gpu_hours_lost_to_preemption,
         "gpu_hours_lost_to_faults": figures.gpu_hours_lost_to_faults,
         "waits": waits(&figures.waits), "waits_by_size": by_size.collect::<Value>(),
-        "waits_by_queue": by_queue.collect::<Value>(),
+        "waits_by_queue": by_queue, "waits_by_user": by_user,
         "estimates": {
             "count": estimates.asked, "without_estimate": estimates.unanswered,
             "median_error_seconds": estimates.absolute.percentile(50),

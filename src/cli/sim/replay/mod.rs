@@ -118,7 +118,9 @@ impl Args {
         let mut entrants = Vec::new();
         for file in &self.policy {
             let policy = wire::policy_from(&parse_policy(&Source::read(file)?)?)?;
-            entrants.push(Entrant { name: file.display().to_string(), policy, baseline: None });
+            let is_alone = self.policy.iter().filter(|it| it.file_name() == file.file_name()).count() == 1;
+            let name = file.file_name().filter(|_| is_alone).unwrap_or(file.as_os_str());
+            entrants.push(Entrant { name: name.display().to_string(), policy, baseline: None });
         }
         if entrants.is_empty() {
             entrants.push(Entrant {

@@ -12,8 +12,8 @@ use crate::sim::replay::{Fate, Setup, Waits};
 const STYLE: &str = include_str!("report.css");
 /// The points of a line.
 const POINTS: usize = 280;
-/// Only the queues with the most jobs are plotted.
-const PLOTTED_QUEUES: usize = 12;
+/// Only the queues or users with the most jobs are plotted.
+const PLOTTED_GROUPS: usize = 10;
 
 pub fn page(title: &str, comparison: &Comparison<'_>) -> String {
     let (title, setup) = (escape(title), comparison.setup);
@@ -36,12 +36,13 @@ pub fn page(title: &str, comparison: &Comparison<'_>) -> String {
             "<section>\n<h2>{heading}</h2>\n<p>{meaning}</p>\n<p class=\"legend\">{legend}</p>\n{body}</section>\n"
         )
     };
-    let (sizes, queues) = (tables::by_size(comparison), tables::by_queue(comparison));
+    let (sizes, queues) = (tables::by_size(comparison), tables::by_name(comparison, |it| &it.waits_by_queue));
+    let users = tables::by_name(comparison, |it| &it.waits_by_user);
     let [in_use, waiting] = over_time(comparison);
     let sections = [
         section(
             "Waits",
-            "The part of the jobs that waited no longer than this, in all.",
+            "The part of the jobs that waited no longer than each time. Higher is better.",
             wait_curves(comparison),
         ),
         section("Waits by size", "By the GPUs of the whole job.", waits(comparison, "GPUs", sizes)),
@@ -50,6 +51,7 @@ pub fn page(title: &str, comparison: &Comparison<'_>) -> String {
             "By the queue that each job counted in.",
             waits(comparison, "Queue", queues),
         ),
+        section("Waits by user", "By the owner of each job.", waits(comparison, "User", users)),
         section("GPUs in use", "From the start of the trace; each point is a mean.", in_use),
         section("Jobs waiting", "From the start of the trace; each point is a mean.", waiting),
     ];
@@ -99,10 +101,10 @@ fn wait_curves(comparison: &Comparison<'_>) -> String {
 fn waits(comparison: &Comparison<'_>, by: &str, mut groups: Vec<Group<'_>>) -> String {
     let (figures, all) = (table(&tables::waits(comparison, by, &groups)), groups.len());
     let mut which = String::new();
-    if all > PLOTTED_QUEUES {
+    if all > PLOTTED_GROUPS {
         groups.sort_by_key(|(_, waits)| Reverse(waits.iter().flatten().map(|it| it.count()).max()));
-        groups.truncate(PLOTTED_QUEUES);
-        which = format!(", for the {PLOTTED_QUEUES} of {all} with the most jobs");
+        groups.truncate(PLOTTED_GROUPS);
+        which = format!(", for the {PLOTTED_GROUPS} of {all} with the most jobs");
     }
     let figure = |title: &str, value: fn(&Waits) -> Option<f64>| {
         let values =

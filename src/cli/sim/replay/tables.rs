@@ -5,6 +5,7 @@ use std::io;
 
 use super::Comparison;
 use crate::cli::output::{self, or_blank};
+use crate::model::Name;
 use crate::sim::replay::{Figures, SIZES, Waits};
 
 /// A label, and each run's waits under it.
@@ -72,12 +73,16 @@ pub fn by_size<'a>(comparison: &'a Comparison<'_>) -> Vec<Group<'a>> {
     groups.filter(|(_, waits)| waits.iter().any(Option::is_some)).collect()
 }
 
-pub fn by_queue<'a>(comparison: &'a Comparison<'_>) -> Vec<Group<'a>> {
+/// The queues or the users of any run.
+pub fn by_name<'a>(
+    comparison: &'a Comparison<'_>,
+    of: fn(&Figures) -> &BTreeMap<Name, Waits>,
+) -> Vec<Group<'a>> {
     let mut groups = BTreeMap::new();
     for (at, replay) in comparison.replays.iter().enumerate() {
-        for (queue, waits) in &replay.figures.waits_by_queue {
+        for (name, waits) in of(&replay.figures) {
             let none = || vec![None; comparison.replays.len()];
-            groups.entry(queue.to_string()).or_insert_with(none)[at] = Some(waits);
+            groups.entry(name.to_string()).or_insert_with(none)[at] = Some(waits);
         }
     }
     groups.into_iter().collect()
@@ -100,7 +105,9 @@ pub fn waits(comparison: &Comparison<'_>, by: &str, groups: &[Group<'_>]) -> Vec
 
 pub fn print(comparison: &Comparison<'_>) -> io::Result<()> {
     output::table(summary(comparison))?;
-    for (by, groups) in [("GPUs", by_size(comparison)), ("Queue", by_queue(comparison))] {
+    for (by, groups) in
+        [("GPUs", by_size(comparison)), ("Queue", by_name(comparison, |it| &it.waits_by_queue))]
+    {
         if groups.len() > 1 {
             output::line("")?;
             output::table(waits(comparison, by, &groups))?;
