@@ -75,7 +75,7 @@ impl DataDir {
             return Err(io::Error::other(format!("{} is not empty", self.path.display())));
         }
         let pending = self.path.join(PENDING);
-        files::write(&pending, toml::to_string(&self.identity).map_err(io::Error::other)?)?;
+        self.write_identity(&pending)?;
         let _absent = (fs::remove_dir_all(self.path.join("log")), fs::remove_file(self.path.join("synced")));
         let mut disk = Disk::open(&self.path, &Stored::default())?;
         disk.head = head;
@@ -86,8 +86,12 @@ impl DataDir {
         files::sync(&self.path)
     }
 
+    fn write_identity(&self, path: &Path) -> io::Result<()> {
+        files::write(path, toml::to_string(&self.identity).map_err(io::Error::other)?)
+    }
+
     pub(super) fn open(&self) -> io::Result<Storage> {
-        let (stored, machine) = self.read().map_err(|error| match error.kind() {
+        let (format, stored, machine) = self.read().map_err(|error| match error.kind() {
             io::ErrorKind::InvalidData => invalid(format!(
                 "{} is damaged: {error}. It was left untouched. If the other coordinators are well, move it \
                  away and start again: this one will copy their data",
@@ -95,21 +99,26 @@ impl DataDir {
             )),
             _ => self.blame(error),
         })?;
+        // Before anything else is written, so that an older build refuses the directory untouched.
+        if format != self.identity.format {
+            self.write_identity(&self.path.join(IDENTITY))?;
+        }
         let floor = stored.head.floor.map(Into::into);
         Ok(Storage { log: Log::start(Disk::open(&self.path, &stored)?, stored)?, machine, floor })
     }
 
-    fn read(&self) -> io::Result<(Stored, Machine)> {
-        self.check_identity()?;
+    fn read(&self) -> io::Result<(u64, Stored, Machine)> {
+        let format = self.check_identity()?;
         let machine = Machine::load(SnapshotFile::new(&self.path, &self.identity.cluster_id))?;
         let stored = Stored::read(&self.path)?;
         if stored.head.purged.map(LogId::from) > machine.replica.peek(|applied| applied.meta.last_log_id) {
             return Err(invalid("the snapshot that the log starts from is missing"));
         }
-        Ok((stored, machine))
+        Ok((format, stored, machine))
     }
 
-    fn check_identity(&self) -> io::Result<()> {
+    /// Returns the format that the directory is in.
+    fn check_identity(&self) -> io::Result<u64> {
         let unreadable =
             |error: &dyn std::fmt::Display| invalid(format!("its identity cannot be read ({error})"));
         let text = fs::read_to_string(self.path.join(IDENTITY)).map_err(|error| match error.kind() {
@@ -138,6 +147,6 @@ impl DataDir {
                 format!("it is coordinator {}'s, not {}'s; put the right one there", found.id, ours.id);
             return Err(io::Error::other(problem));
         }
-        Ok(())
+        Ok(found.format)
     }
 }

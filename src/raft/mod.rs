@@ -20,6 +20,8 @@ mod snapshot;
 
 #[cfg(test)]
 mod tests;
+#[cfg(test)]
+mod upgrade_tests;
 
 use std::{fmt, io};
 
@@ -40,7 +42,9 @@ pub mod pb {
 }
 
 /// The version of the data directory, of log entries and of snapshots that this build writes.
-pub const FORMAT: u8 = 1;
+pub const FORMAT: u8 = 2;
+/// Those that it reads. Each has only added fields and variants to the one before.
+const READABLE: std::ops::RangeInclusive<u8> = 1..=FORMAT;
 
 openraft::declare_raft_types!(
     /// A write is answered with the epoch that it was applied in.
@@ -69,7 +73,7 @@ impl Payload {
 
     fn decode(&self) -> io::Result<Proposal> {
         match self.0.split_first() {
-            Some((&FORMAT, body)) => minicbor::decode(body)
+            Some((format, body)) if READABLE.contains(format) => minicbor::decode(body)
                 .map_err(|error| invalid(format!("a log entry cannot be read ({error}); upgrade gpulease"))),
             _ => Err(invalid("a log entry is in a newer format; upgrade gpulease")),
         }

@@ -9,7 +9,7 @@ use minicbor::{Decode, Decoder, Encode};
 use prost::Message;
 
 use super::convert::{meta_from, meta_to};
-use super::{Applied, FORMAT, LogId, Snapshot, SnapshotMeta, invalid, pb};
+use super::{Applied, FORMAT, LogId, READABLE, Snapshot, SnapshotMeta, invalid, pb};
 use crate::config::files::{self, at};
 use crate::ledger::{Image, Ledger};
 use crate::model::Event;
@@ -66,7 +66,7 @@ impl SnapshotFile {
         if !bytes.starts_with(MAGIC) || bytes.len() < CONTENTS_AT {
             return Err(invalid("the snapshot is not one"));
         }
-        if bytes[MAGIC.len()] != FORMAT {
+        if !READABLE.contains(&bytes[MAGIC.len()]) {
             let problem = format!("the snapshot is in format {}; upgrade gpulease", bytes[MAGIC.len()]);
             return Err(io::Error::new(io::ErrorKind::Unsupported, problem));
         }

@@ -139,11 +139,11 @@ fn a_directory_that_is_damaged_foreign_or_newer_is_refused_and_left_untouched() 
     let cases: [(&str, Harm); 12] = [
         ("another cluster", |dir| replace(dir.join("identity"), "c1", "c2")),
         ("coordinator 2's", |dir| replace(dir.join("identity"), "id = 1", "id = 2")),
-        ("format 2, and this build reads up to 1", |dir| {
-            fs::write(dir.join("identity"), "format = 2").unwrap()
+        ("format 3, and this build reads up to 2", |dir| {
+            fs::write(dir.join("identity"), "format = 3").unwrap()
         }),
         ("identity cannot be read", |dir| fs::remove_file(dir.join("identity")).unwrap()),
-        ("snapshot is in format 2", |dir| edit(dir.join("snapshot"), |bytes| bytes[7] = 2)),
+        ("snapshot is in format 3", |dir| edit(dir.join("snapshot"), |bytes| bytes[7] = 3)),
         ("fails its checksum", |dir| edit(dir.join("snapshot"), |bytes| bytes[20] ^= 1)),
         ("snapshot that the log starts from", |dir| fs::remove_file(dir.join("snapshot")).unwrap()),
         ("is damaged", |dir| fs::remove_dir_all(dir.join("log")).unwrap()),

@@ -1,0 +1,128 @@
+//! What the last release stored still opens. `tests/fixtures/format-1/make` says what is in it.
+
+use std::fs;
+use std::path::Path;
+
+use tempfile::TempDir;
+
+use super::disk::Stored;
+use super::*;
+use crate::ledger::Remembered;
+use crate::model::{LeaseView, Span};
+use crate::wire::{self, api};
+
+const FIXTURE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/format-1");
+
+fn unpack() -> TempDir {
+    let scratch = tempfile::tempdir().unwrap();
+    let mut tar = std::process::Command::new("tar");
+    tar.args(["--no-same-owner", "-xzf", &format!("{FIXTURE}/data.tar.gz"), "-C"]).arg(scratch.path());
+    assert!(tar.status().unwrap().success());
+    scratch
+}
+
+fn identity(dir: &Path) -> toml::Table {
+    fs::read_to_string(dir.join("identity")).unwrap().parse().unwrap()
+}
+
+/// Applies the entries of the log in `dir` from `next` on, and returns the index after the last.
+fn replay(replica: &Replica, dir: &Path, mut next: u64) -> u64 {
+    for entry in Stored::read(dir).unwrap().entries {
+        if entry.log_id.index < next {
+            continue;
+        }
+        assert_eq!(entry.log_id.index, next, "the log has a gap");
+        if let openraft::EntryPayload::Normal(payload) = entry.payload {
+            assert_eq!(payload.0[0], 1);
+            replica.apply(Some(&payload.decode().unwrap()), |_| ()).unwrap();
+        }
+        next += 1;
+    }
+    next
+}
+
+/// As a coordinator starts: the snapshot, and then the log.
+fn start(dir: &Path) -> Applied {
+    let (old, ours) = (identity(dir), tempfile::tempdir().unwrap());
+    let log = ours.path().join("copy");
+    assert!(std::process::Command::new("cp").arg("-r").arg(dir).arg(&log).status().unwrap().success());
+    let data = DataDir::lock(dir, Identity::new(old["cluster_id"].as_str().unwrap(), 1)).unwrap();
+    let replica = data.open().unwrap().machine.replica;
+    let snapshot = replica.peek(Applied::index);
+    assert!(snapshot > 0 && replay(&replica, &log, snapshot + 1) > snapshot + 1);
+    replica.applied()
+}
+
+#[test]
+fn a_directory_in_format_1_opens_whole_and_is_marked_as_ours() {
+    let scratch = unpack();
+    let dir = scratch.path().join("after");
+    assert_eq!(identity(&dir)["format"].as_integer(), Some(1));
+    let ledger = start(&dir).ledger;
+    assert_eq!(identity(&dir)["format"].as_integer(), Some(FORMAT.into()));
+
+    ledger.audit().unwrap();
+    let policy = ledger.policy();
+    assert_eq!((policy.max_grace, policy.users["ada"].max_priority), (Span::secs(3_600), Some(7)));
+    assert_eq!(policy.sharing, Default::default());
+    let listed = fs::read(format!("{FIXTURE}/leases.json")).unwrap();
+    let listed: Vec<serde_json::Value> = serde_json::from_slice(&listed).unwrap();
+    assert_eq!((listed.len(), ledger.leases(0, true).count()), (5, 5));
+    for (then, lease) in listed.iter().zip(ledger.leases(0, true)) {
+        let (lease, queue) = (lease.clone(), ledger.rules().branch_of(lease).name.clone());
+        let view =
+            LeaseView { lease, now: ledger.now(), reason: None, is_simulated: true, queue, strength: 0 };
+        let now = wire::lease_to(view);
+        let uuids: Vec<_> = now.devices().map(|(_, device)| device.uuid.clone()).collect();
+        let devices = then["devices"].as_array().unwrap().iter();
+        assert_eq!(devices.map(|device| device["uuid"].as_str().unwrap()).collect::<Vec<_>>(), uuids);
+        let fields = serde_json::json!({
+            "id": now.id, "user": now.user, "queue": now.queue, "status": now.status().word(),
+            "outcome": now.outcome().word(), "token": now.token, "attempt": now.attempt,
+        });
+        fields
+            .as_object()
+            .unwrap()
+            .iter()
+            .for_each(|(field, value)| assert_eq!(&then[field], value, "{field}"));
+    }
+    assert_eq!(ledger.claimants(ledger.node("sim-1").unwrap()).map(|it| it.id).collect::<Vec<_>>(), [5]);
+}
+
+#[test]
+fn the_old_log_and_the_old_snapshot_give_one_ledger() {
+    let (scratch, replica) = (unpack(), Replica::default());
+    let next = replay(&replica, &scratch.path().join("before"), 0);
+    replay(&replica, &scratch.path().join("after"), next);
+    let (replayed, loaded) = (replica.applied(), start(&scratch.path().join("after")));
+    let image = |applied: &Applied| format!("{:#?}", applied.ledger.image());
+    image(&replayed)
+        .lines()
+        .zip(image(&loaded).lines())
+        .for_each(|(replayed, loaded)| assert_eq!(replayed, loaded));
+    assert_eq!((replayed.digest(), replayed.last_event), (loaded.digest(), loaded.last_event));
+}
+
+#[test]
+fn an_old_request_id_still_gets_its_first_answer() {
+    let scratch = unpack();
+    let ledger = start(&scratch.path().join("after")).ledger;
+    let key = |id: &str, request, wait| {
+        let call = api::AcquireRequest { request: Some(request), wait, request_id: Some(id.into()) };
+        wire::ask_from("ada", &call).unwrap().key.unwrap()
+    };
+    let held = api::Request {
+        gpus: Some(2.0),
+        priority: 7,
+        name: Some("held".into()),
+        ttl_ms: Some(86_400_000),
+        ..Default::default()
+    };
+    // The whole key must match, or the retry would be taken for another request under a used id.
+    let first = key("first", held, true);
+    assert!(matches!(ledger.remembered(&first), Some(Remembered::Lease(3))));
+    assert_eq!(ledger.lease(3).unwrap().key, Some(first));
+    let refused = key("refused", api::Request { gpus: Some(4.0), ..Default::default() }, false);
+    let Some(Remembered::Refused(answer)) = ledger.remembered(&refused) else { panic!("it is forgotten") };
+    assert_eq!((answer.0, answer.1.message.as_str()), (refused, "no room for 4 GPUs"));
+}
