@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand};
 
-use super::{agent, bench, guard, hold, jobs, policy, replay, request, run, serve, sim, tokens, up};
+use super::{
+    agent, bench, csv, guard, hold, jobs, policy, replay, request, run, serve, sim, tokens, up, usage,
+};
 use crate::input::{JobId, amounts};
 use crate::model::{Invalid, Span, limits};
 use crate::wire::within;
@@ -135,6 +137,16 @@ pub enum Command {
         #[arg(value_parser = JobId::parse)]
         id: JobId,
     },
+    /// Say why a job waits, when it may start, and what would start it now
+    Why {
+        /// The job or lease; 12_3 is index 3 of array 12
+        #[arg(value_parser = JobId::parse)]
+        id: JobId,
+    },
+    /// Show the queues: their shares, guarantees, borrowing and budgets
+    Queues(csv::Format),
+    /// Show the GPU-hours of users, queues or classes
+    Usage(usage::Args),
     /// List GPUs
     Gpus,
     /// List nodes

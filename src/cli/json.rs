@@ -4,15 +4,15 @@ use serde_json::{Value, json};
 
 use crate::wire::api;
 
-fn seconds(ms: Option<u64>) -> Option<f64> {
+pub fn seconds(ms: Option<u64>) -> Option<f64> {
     ms.map(|ms| ms as f64 / 1e3)
 }
 
-fn cpus(milli: u64) -> f64 {
+pub fn cpus(milli: u64) -> f64 {
     milli as f64 / 1e3
 }
 
-fn time(unix_ms: u64) -> String {
+pub fn time(unix_ms: u64) -> String {
     jiff::Timestamp::from_millisecond(unix_ms as i64).unwrap_or_default().to_string()
 }
 
@@ -30,7 +30,7 @@ pub fn lease(lease: &api::Lease) -> Value {
     let memory_usage =
         job.gpu_memory_used_mib.and_then(|used| (used * 100 + leased_mib / 2).checked_div(leased_mib));
     json!({
-        "id": lease.id, "job_id": lease.id, "name": request.name, "user": lease.user, "queue": "default",
+        "id": lease.id, "job_id": lease.id, "name": request.name, "user": lease.user, "queue": lease.queue(),
         "priority": request.priority, "status": lease.status().word(), "outcome": lease.outcome().word(),
         "reason": lease.reason, "attempt": lease.attempt, "token": lease.token,
         "devices": devices.collect::<Value>(), "slices": slices.collect::<Value>(),
@@ -39,15 +39,19 @@ pub fn lease(lease: &api::Lease) -> Value {
         "error_message": job.error_message, "job": lease.job.as_ref().map(details),
         "ttl": seconds(request.ttl_ms), "grace": seconds(request.grace_ms), "rely_for": seconds(lease.rely_for_ms),
         "expires_in": seconds(lease.expires_in_ms), "evicted_in": seconds(lease.evicted_in_ms),
-        "run_seconds": seconds(lease.run_ms),
+        "run_seconds": seconds(lease.run_ms), "class": request.class, "effective_priority": lease.effective_priority,
         "simulated": lease.simulated, "submitted": time(lease.submitted_unix_ms),
-        "request": {
-            "gpus": request.gpus, "gpu_memory_mib": request.gpu_memory_mib, "nodes": request.nodes,
-            "node": request.node, "cpus": request.cpu_milli.map(cpus), "memory_mib": request.memory_mib,
-            "models": request.models, "min_gpu_memory_mib": request.min_gpu_memory_mib,
-            "min_capability": request.min_capability, "max_capability": request.max_capability,
-            "time": seconds(request.time_limit_ms), "spread": request.spread,
-        },
+        "request": asked(&request),
+    })
+}
+
+fn asked(request: &api::Request) -> Value {
+    json!({
+        "gpus": request.gpus, "gpu_memory_mib": request.gpu_memory_mib, "nodes": request.nodes,
+        "node": request.node, "cpus": request.cpu_milli.map(cpus), "memory_mib": request.memory_mib,
+        "models": request.models, "min_gpu_memory_mib": request.min_gpu_memory_mib,
+        "min_capability": request.min_capability, "max_capability": request.max_capability,
+        "time": seconds(request.time_limit_ms), "spread": request.spread, "queue": request.queue,
     })
 }
 
@@ -59,7 +63,8 @@ fn details(job: &api::Job) -> Value {
         "command": job.command, "run_as": job.run_as, "on_lost": job.on_lost().word(), "retries": job.retries,
         "retries_used": job.retries_used, "array": job.array, "array_index": job.array_index,
         "array_size": job.array_size, "checkpointed": job.checkpointed_unix_ms.map(time),
-        "gpu_memory_used_mib": job.gpu_memory_used_mib, "past": past.collect::<Value>(),
+        "preemptions": job.preemptions, "gpu_memory_used_mib": job.gpu_memory_used_mib,
+        "past": past.collect::<Value>(),
     })
 }
 
@@ -105,17 +110,6 @@ pub fn status(status: &api::StatusResponse) -> Value {
     json!({
         "leader": status.leader, "coordinators": coordinators.collect::<Value>(), "cluster_id": status.cluster_id,
         "nodes": status.nodes, "gpus": status.gpus, "held": status.held, "queued": status.queued,
-    })
-}
-
-pub fn policy(policy: &api::Policy) -> Value {
-    let users = policy.users.iter().map(|it| {
-        (&it.user, json!({"max_priority": it.max_priority, "max_share": it.max_share, "spread": it.spread}))
-    });
-    json!({
-        "default_grace": seconds(policy.default_grace_ms), "max_grace": seconds(policy.max_grace_ms),
-        "max_priority": policy.max_priority, "max_share": policy.max_share, "spread": policy.spread,
-        "users": users.collect::<Value>(),
     })
 }
 

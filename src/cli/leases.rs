@@ -13,7 +13,7 @@ use super::signals::{self, Signals};
 use super::{jobs, json, request};
 use crate::client::Client;
 use crate::input::JobId;
-use crate::model::{RefusalKind, Span, count};
+use crate::model::{DEFAULT_QUEUE, RefusalKind, Span, count};
 use crate::wire::api::{self, Lease, LeaseStatus};
 
 /// Waits for a grant. A request that is given up is withdrawn, so that it preempts nobody in vain.
@@ -103,23 +103,33 @@ pub async fn check(global: &Global, id: u64, token: u64) -> Outcome {
 
 pub async fn list(global: &Global, all: bool, user: Option<&str>) -> Outcome {
     let leases = global.client()?.leases(all, user).await?;
-    let header = ["ID", "NAME", "USER", "PRIORITY", "STATUS", "TOKEN", "WHERE", "REASON"];
+    let class = |lease: &Lease| or_blank(lease.request.as_ref().and_then(|request| request.class.as_ref()));
+    if leases.iter().all(|lease| lease.queue() == DEFAULT_QUEUE && class(lease).is_empty()) {
+        let header = ["ID", "NAME", "USER", "PRIORITY", "STATUS", "TOKEN", "WHERE", "REASON"];
+        return global.list(&leases, json::lease, (header, "no leases"), row);
+    }
+    let header = ["ID", "NAME", "USER", "QUEUE", "CLASS", "PRIORITY", "STATUS", "TOKEN", "WHERE", "REASON"];
     global.list(&leases, json::lease, (header, "no leases"), |lease| {
-        let request = lease.request.clone().unwrap_or_default();
-        [
-            lease.id.to_string(),
-            match lease.job.as_ref().and_then(|job| job.array.zip(job.array_index)) {
-                Some((array, index)) => format!("{} ({array}_{index})", request.name()),
-                None => request.name().into(),
-            },
-            lease.user.clone(),
-            request.priority.to_string(),
-            lease.outcome().word().unwrap_or(lease.status().word()),
-            or_blank(lease.token),
-            place(lease),
-            lease.reason().into(),
-        ]
+        let [id, name, user, priority, status, token, place, reason] = row(lease);
+        [id, name, user, lease.queue().into(), class(lease), priority, status, token, place, reason]
     })
+}
+
+fn row(lease: &Lease) -> [String; 8] {
+    let request = lease.request.clone().unwrap_or_default();
+    [
+        lease.id.to_string(),
+        match lease.job.as_ref().and_then(|job| job.array.zip(job.array_index)) {
+            Some((array, index)) => format!("{} ({array}_{index})", request.name()),
+            None => request.name().into(),
+        },
+        lease.user.clone(),
+        request.priority.to_string(),
+        lease.outcome().word().unwrap_or(lease.status().word()),
+        or_blank(lease.token),
+        place(lease),
+        lease.reason().into(),
+    ]
 }
 
 /// "sim-1/0,1", "sim-1/2 (0.5)", "sim-1/0 and 3 more nodes".
@@ -140,6 +150,13 @@ fn label(lease: &Lease) -> &'static str {
     if lease.simulated { " (simulated)" } else { "" }
 }
 
+fn priority(lease: &Lease, asked: u32) -> String {
+    match lease.effective_priority {
+        effective if effective == i64::from(asked) || lease.queue.is_empty() => asked.to_string(),
+        effective => format!("{asked} ({effective} with its class and queue)"),
+    }
+}
+
 fn print(global: &Global, lease: &Lease) -> Outcome {
     global.print(json::lease(lease), || describe(lease))
 }
@@ -156,7 +173,9 @@ fn describe(lease: &Lease) -> io::Result<()> {
         ("outcome", or_blank(lease.outcome().word())),
         ("reason", lease.reason().into()),
         ("asked for", asked.unwrap_or_default()),
-        ("priority", request.priority.to_string()),
+        ("queue", lease.queue().into()),
+        ("class", request.class().into()),
+        ("priority", priority(lease, request.priority)),
         ("token", or_blank(lease.token)),
     ];
     rows.extend(
@@ -179,9 +198,7 @@ fn describe(lease: &Lease) -> io::Result<()> {
         ("rely on it for", span(lease.rely_for_ms)),
     ]);
     rows.extend(lease.job.iter().flat_map(|job| job_rows(lease, job)));
-    output::table(
-        rows.into_iter().filter(|(_, value)| !value.is_empty()).map(|(name, value)| [name.into(), value]),
-    )
+    output::fields(rows)
 }
 
 fn job_rows(lease: &Lease, job: &api::Job) -> Vec<(&'static str, String)> {
@@ -194,6 +211,7 @@ fn job_rows(lease: &Lease, job: &api::Job) -> Vec<(&'static str, String)> {
             "retries",
             or_blank((job.retries > 0).then(|| format!("{} of {} used", job.retries_used, job.retries))),
         ),
+        ("preempted", or_blank((job.preemptions > 0).then(|| count(job.preemptions, "time")))),
         ("on lost", job.on_lost().word().into()),
         ("exit code", or_blank(job.exit_code)),
         ("checkpointed", or_blank(job.checkpointed_unix_ms.map(output::when))),

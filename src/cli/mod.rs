@@ -3,6 +3,7 @@
 mod agent;
 mod args;
 mod bench;
+mod csv;
 mod demo;
 mod doctor;
 mod failure;
@@ -16,6 +17,7 @@ mod json;
 mod leases;
 mod output;
 mod policy;
+mod queues;
 mod replay;
 mod request;
 mod run;
@@ -25,6 +27,8 @@ mod sim;
 mod terminal;
 mod tokens;
 mod up;
+mod usage;
+mod why;
 
 use std::process::ExitCode;
 use std::time::Duration;
@@ -95,6 +99,9 @@ async fn run(global: &Global, command: Command) -> Outcome {
         Command::Guard(args) => guard::run(args).await,
         Command::Ls { all, user } => leases::list(global, all, user.as_deref()).await,
         Command::Show { id } => leases::show(global, id).await,
+        Command::Why { id } => why::run(global, id).await,
+        Command::Queues(format) => queues::run(global, &format).await,
+        Command::Usage(args) => usage::run(global, &args).await,
         Command::Gpus => fleet::gpus(global).await,
         Command::Nodes => fleet::nodes(global).await,
         Command::Events { follow, after } => fleet::events(global, after, follow).await,

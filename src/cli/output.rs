@@ -63,6 +63,16 @@ pub fn inert(text: &str) -> String {
     format!("{mark}{}", plain(text))
 }
 
+/// A name and a value on each line, without those that are empty.
+pub fn fields(rows: Vec<(&str, String)>) -> io::Result<()> {
+    table(rows.into_iter().filter(|(_, value)| !value.is_empty()).map(|(name, value)| [name.into(), value]))
+}
+
+/// To two decimals at most.
+pub fn amount(value: f64) -> String {
+    ((value * 100.0).round() / 100.0).to_string()
+}
+
 pub fn or_blank(value: Option<impl Display>) -> String {
     value.map(|value| value.to_string()).unwrap_or_default()
 }

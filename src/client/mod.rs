@@ -9,6 +9,7 @@ mod jobs;
 mod leases;
 mod request;
 mod retry;
+mod sharing;
 mod watch;
 
 use std::sync::Arc;

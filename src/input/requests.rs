@@ -9,14 +9,17 @@ pub(super) const GPU_MILLI: Column = &["gpu_milli"];
 const NAME: Column = &["name"];
 const MODELS: Column = &["model", "models", "gpu_spec"];
 const PRIORITY: Column = &["priority"];
+const QUEUE: Column = &["queue"];
+const CLASS: Column = &["class"];
 
 /// The columns of a request beside `gpus`.
 pub(super) const OPTIONAL: [Column; 7] = [NAME, GPU_MILLI, GPU_MEMORY, CPUS, MEMORY, MODELS, PRIORITY];
 
 /// Reads and checks a whole trace.
 pub fn parse_requests(source: &Source) -> Result<Vec<api::Request>, FileError> {
-    table::read(source, &[GPUS], &OPTIONAL, |row| {
-        let request = request_in(row)?;
+    table::read(source, &[GPUS], &[&OPTIONAL[..], &[QUEUE, CLASS]].concat(), |row| {
+        let (queue, class) = (row.text(QUEUE).map(Into::into), row.text(CLASS).map(Into::into));
+        let request = api::Request { queue, class, ..request_in(row)? };
         wire::request_from(&request).map(|_| request)
     })
 }

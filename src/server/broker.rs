@@ -4,9 +4,10 @@ use futures_util::stream::BoxStream;
 use tonic::{Request, Response, Result, Status};
 
 use super::auth::{admins_only, bearer};
-use super::{Coordinator, pages};
+use super::driver::unix_ms;
+use super::{Coordinator, accounts, pages, preview};
 use crate::leader::{Answer, Call, Reply};
-use crate::model::{Name, Refusal, RefusalKind, Target, limits};
+use crate::model::{Name, Policy, Refusal, RefusalKind, Target, limits};
 use crate::schedule::view;
 use crate::wire::api::broker_server::Broker;
 use crate::wire::{self, api, within};
@@ -26,6 +27,19 @@ fn token(reply: Reply) -> Option<api::TokenInfo> {
 
 fn respond<T>(shaped: Option<T>) -> Result<Response<T>> {
     shaped.map(Response::new).ok_or_else(|| Status::internal("the leader gave the wrong kind of answer"))
+}
+
+/// For work that grows with the policy or the fleet, and would hold up the heartbeats.
+async fn aside<T: Send + 'static>(work: impl FnOnce() -> Result<T, Refusal> + Send + 'static) -> Result<T> {
+    Ok(tokio::task::spawn_blocking(work)
+        .await
+        .map_err(|_| Status::unavailable("the coordinator is stopping"))??)
+}
+
+fn policy_in(sent: Option<api::Policy>) -> Result<Policy, Refusal> {
+    let missing =
+        || Refusal::new(RefusalKind::Invalid, "policy is missing; an empty one restores the defaults");
+    Ok(wire::policy_from(&sent.ok_or_else(missing)?)?)
 }
 
 #[tonic::async_trait]
@@ -149,6 +163,37 @@ impl Broker for Coordinator {
         Ok(Response::new(wire::policy_to(applied.ledger.policy())))
     }
 
+    async fn explain(&self, call: Request<api::ExplainRequest>) -> Result<Response<api::Explanation>> {
+        let caller = self.caller(call.metadata()).await?;
+        let reply = self.change(caller.clone(), Call::Why(call.get_ref().id)).await?;
+        let mut why = if let Reply::Why(why) = reply { Some(wire::why_to(*why)) } else { None };
+        why.iter_mut()
+            .flat_map(|why| &mut why.lease)
+            .for_each(|lease| self.telemetry.present(lease, &caller));
+        respond(why)
+    }
+
+    async fn list_queues(
+        &self,
+        call: Request<api::ListQueuesRequest>,
+    ) -> Result<Response<api::ListQueuesResponse>> {
+        let (applied, _) = self.read(&bearer(call.metadata())?).await?;
+        let page = call.into_inner().page.unwrap_or_default();
+        aside(move || Ok(accounts::queues(&accounts::as_of(applied.ledger, unix_ms()), &page)?))
+            .await
+            .map(Response::new)
+    }
+
+    async fn list_usage(
+        &self,
+        call: Request<api::ListUsageRequest>,
+    ) -> Result<Response<api::ListUsageResponse>> {
+        let ((applied, _), call) = (self.read(&bearer(call.metadata())?).await?, call.into_inner());
+        aside(move || accounts::usage(&accounts::as_of(applied.ledger, unix_ms()), &call))
+            .await
+            .map(Response::new)
+    }
+
     async fn import_nodes(
         &self,
         call: Request<api::ImportNodesRequest>,
@@ -170,11 +215,21 @@ impl Broker for Coordinator {
 
     async fn set_policy(&self, call: Request<api::SetPolicyRequest>) -> Result<Response<api::Policy>> {
         let caller = self.caller(call.metadata()).await?;
-        let missing =
-            || Refusal::new(RefusalKind::Invalid, "policy is missing; an empty one restores the defaults");
-        let policy = wire::policy_from(call.get_ref().policy.as_ref().ok_or_else(missing)?)?;
+        admins_only(&caller)?;
+        let policy = aside(move || policy_in(call.into_inner().policy)).await?;
         let shown = wire::policy_to(&policy);
         self.change(caller, Call::SetPolicy(policy)).await.map(|_| Response::new(shown))
+    }
+
+    async fn preview_policy(
+        &self,
+        call: Request<api::PreviewPolicyRequest>,
+    ) -> Result<Response<api::PreviewPolicyResponse>> {
+        let (applied, caller) = self.read(&bearer(call.metadata())?).await?;
+        admins_only(&caller)?;
+        let api::PreviewPolicyRequest { policy, only_warnings } = call.into_inner();
+        let preview = move || Ok(preview::of(applied.ledger, policy_in(policy)?, unix_ms(), only_warnings));
+        aside(preview).await.map(Response::new)
     }
 
     async fn create_token(&self, call: Request<api::CreateTokenRequest>) -> Result<Response<api::TokenInfo>> {

@@ -3,6 +3,7 @@
 //! A call enters at `forward`, which passes it to the leader if that is another coordinator. There
 //! `broker` checks it and hands a change to `driver`, or reads once a quorum has confirmed the leader.
 
+mod accounts;
 mod agents;
 mod auth;
 mod broker;
@@ -11,6 +12,7 @@ mod errands;
 mod forward;
 mod health;
 mod pages;
+mod preview;
 mod status;
 mod telemetry;
 mod waits;

@@ -12,7 +12,7 @@ use crate::wire::{self, api, within};
 const SCANNED: usize = 20 * limits::PAGE_ITEMS;
 
 /// `items` are keys with their message, or with `None` if the filter leaves them out.
-fn fill<K: ToString, M: Message>(
+pub fn fill<K: ToString, M: Message>(
     page: &api::Page,
     items: impl Iterator<Item = (K, Option<M>)>,
 ) -> Result<(Vec<M>, String), Invalid> {

@@ -3,7 +3,10 @@
 use super::jobs::job_to;
 use super::request::request_to;
 use super::{api, as_float};
-use crate::model::{Event, EventKind, Lease, LeaseView, Name, Outcome, Slice, Span, State, count, rely_for};
+use crate::model::{
+    DEFAULT_QUEUE, Event, EventKind, Lease, LeaseView, Name, Outcome, Slice, Span, State, Victim, Why, count,
+    rely_for,
+};
 
 pub fn status_of(lease: &Lease) -> api::LeaseStatus {
     match lease.state {
@@ -55,6 +58,30 @@ pub fn lease_to(LeaseView { lease, now, reason, is_simulated, queue, strength }:
 /// A lease whose TTL this very call has started. No other answer may say how long to rely on it.
 pub fn renewed_to(view: LeaseView) -> api::Lease {
     api::Lease { rely_for_ms: rely_for(&view.lease, view.now).map(Span::as_millis), ..lease_to(view) }
+}
+
+pub fn why_to(why: Why) -> api::Explanation {
+    let ruled_out = why.ruled_out.into_iter().map(|(constraint, nodes)| api::RuledOut { constraint, nodes });
+    api::Explanation {
+        lease: Some(lease_to(why.view)),
+        start_in_ms: why.start_in.map(Span::as_millis),
+        start_unix_ms: why.start_in.map(|span| why.unix_ms.saturating_add(span.as_millis())),
+        ruled_out: ruled_out.collect(),
+        nodes_left: why.nodes_left,
+        ahead: why.ahead,
+        first_ahead: why.first_ahead,
+        changes: why.changes,
+    }
+}
+
+pub fn victim_to(victim: &Victim) -> api::Preemption {
+    api::Preemption {
+        id: victim.lease,
+        user: victim.user.to_string(),
+        queue: victim.queue.to_string(),
+        reason: victim.cause.to_string(),
+        after_ms: victim.after.as_millis(),
+    }
 }
 
 pub(super) fn slice_to(slice: &Slice) -> api::Slice {
@@ -118,6 +145,11 @@ impl api::Outcome {
 }
 
 impl api::Lease {
+    /// The queue that it counts in, also from a cluster that is too old to say.
+    pub fn queue(&self) -> &str {
+        if self.queue.is_empty() { DEFAULT_QUEUE } else { &self.queue }
+    }
+
     /// Every leased GPU, with the name of its node.
     pub fn devices(&self) -> impl Iterator<Item = (&str, &api::Device)> {
         self.slices.iter().flat_map(|slice| slice.devices.iter().map(|device| (slice.node.as_str(), device)))

@@ -3,6 +3,7 @@
 //! Everything that comes in is checked here against `model::limits`, before it can reach the log.
 //! The command line runs the same checks, so that bad input fails without a cluster.
 
+mod accounts;
 mod agents;
 mod errors;
 mod fleet;
@@ -12,12 +13,15 @@ mod policy;
 mod request;
 mod tokens;
 
+pub use accounts::{queue_state_to, reserve_to, usage_to};
 pub use agents::{heard_from, heard_to, launch_to, report_from, want_from, wanted_to};
 pub use errors::{LEADER_HEADER, is_unapplied, never_connected, refusal_in, root_cause, unavailable};
 pub use fleet::{hardware_from, node_from, node_to};
 pub use jobs::{check_errand, job_from};
-pub use leases::{event_to, lease_to, renewed_to, status_of};
-pub use policy::{ANY_MODEL, Naming, class_name, exact_name, policy_from, policy_to};
+pub use leases::{event_to, lease_to, renewed_to, status_of, victim_to, why_to};
+pub use policy::{
+    ANY_MODEL, Naming, Promised, class_name, exact_name, names_to, open_together, policy_from, policy_to,
+};
 pub use request::{ask_from, request_from};
 pub use tokens::{credential_from, credential_to, hash_secret};
 

@@ -18,4 +18,5 @@ mod library;
 mod openb;
 mod raft;
 mod replay;
+mod sharing;
 mod up;

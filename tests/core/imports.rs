@@ -18,7 +18,7 @@ const ALLOWED: &[(&str, &[&str])] = &[
     ("input", &["model", "calendar", "wire"]),
     ("config", &["model", "wire", "input"]),
     ("raft", &["model", "ledger", "config", "wire"]),
-    ("server", &["model", "ledger", "schedule", "leader", "wire", "input", "config", "raft"]),
+    ("server", &["model", "calendar", "ledger", "schedule", "leader", "wire", "input", "config", "raft"]),
     ("client", &["model", "wire", "config", "input"]),
     ("device", &["model", "input", "config"]),
     ("shim", &["model", "config", "client"]),

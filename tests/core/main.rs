@@ -17,6 +17,7 @@ mod jobs;
 mod ledger;
 mod messages;
 mod naive;
+mod policy;
 mod properties;
 mod replay;
 mod scale;

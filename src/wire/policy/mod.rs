@@ -7,8 +7,11 @@ mod values;
 
 use prost::Message;
 
+pub(super) use sharing::{hours, queue_to};
 use sharing::{sharing_from, sharing_to};
-pub use values::{ANY_MODEL, Naming, class_name, exact_name};
+pub use tree::{Promised, open_together};
+pub(super) use values::quota_to;
+pub use values::{ANY_MODEL, Naming, class_name, exact_name, names_to};
 
 use super::{api, as_float, fraction, term, within};
 use crate::model::{Invalid, Name, Policy, Ppm, Priority, UserLimits, limits};

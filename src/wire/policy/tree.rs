@@ -72,7 +72,7 @@ fn check_path(sharing: &Sharing, name: &Name) -> Result<(), Invalid> {
 }
 
 /// Each set of the windows that change a quota which is open at some time, in the order of their names.
-fn open_together(sharing: &Sharing) -> BTreeSet<Vec<&Name>> {
+pub fn open_together(sharing: &Sharing) -> BTreeSet<Vec<&Name>> {
     let mut windows: Vec<_> = sharing.windows.iter().collect();
     windows.retain(|(_, it)| it.queues.values().any(|it| it.guarantee.is_some() || it.limit.is_some()));
     let edges = windows.iter().flat_map(|(_, it)| [it.from, it.to % super::times::DAY_MINUTES]);
@@ -118,7 +118,12 @@ impl Promised {
         model.map_or(self.total, |_| self.by_model.of(model))
     }
 
-    fn by(quota: &Quota) -> Promised {
+    /// `None`, for any model, and then each that is named.
+    pub fn models(&self) -> impl Iterator<Item = Option<&Name>> {
+        [None].into_iter().chain(self.by_model.iter().map(|(model, _)| Some(model)))
+    }
+
+    pub(in crate::wire) fn by(quota: &Quota) -> Promised {
         let mut promised = Promised::default();
         promised.add(quota);
         promised
@@ -149,11 +154,15 @@ fn check_quotas(sharing: &Sharing, open: &[&Name]) -> Result<(), Invalid> {
         limits.extend(limit.map(|quota| (queue, Set { queue, key: "limit", quota, window })));
     }
     // The line to change is a window's if one is involved, since all was well without them.
-    let fault = |involved: &[Set], problem: String| {
+    let fault = |involved: &[Set], bound: Option<Set>, problem: String| {
         let blamed = involved.iter().find(|set| set.window.is_some()).unwrap_or(&involved[0]);
         let windows = some_of(open.iter().map(|name| &***name), " and ");
         let when = if open.is_empty() { windows } else { format!(" during {windows}") };
-        Invalid::new(&blamed.field(), format!("does not fit{when}: {problem}"))
+        let is_bound = bound.is_some_and(|bound| (bound.queue, bound.key) == (blamed.queue, blamed.key));
+        Invalid::new(
+            &blamed.field(),
+            format!("is too {}{when}: {problem}", if is_bound { "low" } else { "high" }),
+        )
     };
 
     let mut children = BTreeMap::<_, Vec<Set>>::new();
@@ -163,7 +172,7 @@ fn check_quotas(sharing: &Sharing, open: &[&Name]) -> Result<(), Invalid> {
         if let Some((model, most)) = limit.quota.entries().find(|&(model, most)| promised.of(model) > most) {
             let more = Quota::describe(model, promised.of(model));
             let problem = format!("{name} is guaranteed {more}, above its limit of {most}");
-            return Err(fault(&[guarantee, limit], problem));
+            return Err(fault(&[guarantee, limit], Some(limit), problem));
         }
     }
     let none = Quota::default();
@@ -179,7 +188,7 @@ fn check_quotas(sharing: &Sharing, open: &[&Name]) -> Result<(), Invalid> {
              give {parent} a guarantee of at least that, or lower theirs"
         );
         involved.splice(..0, own.filter(|own| !own.quota.is_empty() || own.window.is_some()).copied());
-        return Err(fault(&involved, problem));
+        return Err(fault(&involved, own.copied(), problem));
     }
     Ok(())
 }

@@ -1,0 +1,77 @@
+//! A policy as `--json` prints it. Scripts depend on these fields: add to them, and never change one.
+
+use std::collections::BTreeMap;
+
+use serde_json::{Value, json};
+
+use crate::cli::json::{cpus, seconds, time};
+use crate::input::{clock, day_name};
+use crate::wire::api;
+
+fn each<T>(all: &BTreeMap<String, T>, as_json: impl Fn(&T) -> Value) -> Value {
+    all.iter().map(|(name, item)| (name, as_json(item))).collect()
+}
+
+fn quota(quota: &Option<api::Quota>) -> Value {
+    json!(quota.as_ref().map(|quota| &quota.gpus))
+}
+
+pub fn policy(policy: &api::Policy) -> Value {
+    let users = policy.users.iter().map(|it| {
+        (&it.user, json!({"max_priority": it.max_priority, "max_share": it.max_share, "spread": it.spread}))
+    });
+    let it = policy.sharing.clone().unwrap_or_default();
+    json!({
+        "default_grace": seconds(policy.default_grace_ms), "max_grace": seconds(policy.max_grace_ms),
+        "max_priority": policy.max_priority, "max_share": policy.max_share, "spread": policy.spread,
+        "users": users.collect::<Value>(), "time_zone": it.time_zone, "fair_share": it.fair_share,
+        "half_life": seconds(it.half_life_ms), "ageing": seconds(it.ageing_ms), "min_run": seconds(it.min_run_ms),
+        "max_preemptions": it.max_preemptions, "gather_depth": it.gather_depth, "lend_gathered": it.lend_gathered,
+        "defragment": it.defragment, "cpus_per_gpu": it.cpu_milli_per_gpu.map(cpus),
+        "topology": it.topology.map(|topology| topology.labels), "queues": each(&it.queues, queue),
+        "classes": each(&it.classes, class), "windows": each(&it.windows, window),
+        "reservations": each(&it.reservations, reservation),
+    })
+}
+
+fn queue(it: &api::Queue) -> Value {
+    json!({
+        "parent": it.parent, "weight": it.weight, "guarantee": quota(&it.guarantee), "limit": quota(&it.limit),
+        "members": it.members, "budget": it.budget_gpu_hours, "period": it.period, "priority": it.priority,
+    })
+}
+
+fn class(it: &api::Class) -> Value {
+    let if_set = |ms: Option<u64>| seconds(ms.filter(|&ms| ms > 0));
+    json!({
+        "priority": it.priority, "preemptible": it.preemptible, "grace": if_set(it.grace_ms),
+        "time_limit": if_set(it.time_limit_ms), "members": it.members, "reserve": quota(&it.reserve),
+        "lend": it.lend, "lend_grace": seconds(it.lend_grace_ms),
+    })
+}
+
+fn window(it: &api::Window) -> Value {
+    let change = |it: &api::QueueChange| {
+        json!({"priority": it.priority, "weight": it.weight, "guarantee": quota(&it.guarantee),
+               "limit": quota(&it.limit)})
+    };
+    json!({
+        "days": it.days.iter().map(|&day| day_name(day)).collect::<Value>(), "from": clock(it.from_minute),
+        "to": it.to_minute.map(clock), "queues": each(&it.queues, change),
+        "classes": each(&it.class_priorities, |priority| json!({"priority": priority})),
+    })
+}
+
+fn reservation(it: &api::Reservation) -> Value {
+    json!({
+        "start": it.start_unix_ms.map(time), "end": it.end_unix_ms.map(time), "nodes": it.nodes,
+        "users": it.users, "queue": it.queue, "gpus": quota(&it.gpus),
+    })
+}
+
+pub fn preemption(it: &api::Preemption) -> Value {
+    json!({
+        "id": it.id, "user": it.user, "queue": it.queue, "reason": it.reason,
+        "after_seconds": seconds(Some(it.after_ms)),
+    })
+}

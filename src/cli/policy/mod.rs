@@ -1,0 +1,132 @@
+//! `policy show`, `check` and `apply`.
+
+mod json;
+
+use std::collections::BTreeSet;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use serde_json::Value;
+
+use super::args::Global;
+use super::failure::{Failure, Outcome};
+use super::output;
+use crate::client::Client;
+use crate::input::{Source, parse_policy, policy_settings, policy_text};
+use crate::model::{Policy, RefusalKind, Span, count};
+use crate::wire::{self, api};
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Print the policy in force, as a file that can be edited and applied
+    Show,
+    /// Check a policy file, without a cluster
+    Check {
+        /// A TOML file
+        file: PathBuf,
+    },
+    /// Replace the policy; what the file leaves out takes its default
+    Apply {
+        /// A TOML file
+        file: PathBuf,
+        /// Only show what would change, and whom it would preempt
+        #[arg(long)]
+        dry_run: bool,
+    },
+}
+
+/// With its defaults filled in.
+fn read(file: &Path) -> Result<api::Policy, Failure> {
+    Ok(wire::policy_to(&wire::policy_from(&parse_policy(&Source::read(file)?)?)?))
+}
+
+fn print(global: &Global, policy: &api::Policy) -> Outcome {
+    global.print(json::policy(policy), || writeln!(io::stdout(), "{}", policy_text(policy)))
+}
+
+pub async fn run(global: &Global, command: Command) -> Outcome {
+    match command {
+        Command::Show => print(global, &global.client()?.policy().await?),
+        Command::Check { file } => print(global, &read(&file)?),
+        Command::Apply { file, dry_run: true } => rehearse(global, read(&file)?).await,
+        Command::Apply { file, dry_run: false } => apply(global, read(&file)?).await,
+    }
+}
+
+/// A line for each setting that goes or comes.
+fn changes(before: &api::Policy, after: &api::Policy) -> Vec<String> {
+    let only_in = |mark: char, these: &[String], those: &[String]| {
+        let those: BTreeSet<_> = those.iter().collect();
+        these.iter().filter(|it| !those.contains(it)).map(|it| format!("{mark} {it}")).collect::<Vec<_>>()
+    };
+    let (before, after) = (policy_settings(before), policy_settings(after));
+    [only_in('-', &before, &after), only_in('+', &after, &before)].concat()
+}
+
+/// The policy in force with its defaults, and whether the cluster is new enough to have queues.
+async fn in_force(client: &Client, wanted: &api::Policy) -> Result<(api::Policy, bool), Failure> {
+    let (policy, usual) = (client.policy().await?, wire::policy_to(&Policy::default()).sharing);
+    match policy.sharing {
+        Some(_) => Ok((policy, true)),
+        None if wanted.sharing == usual => Ok((api::Policy { sharing: usual, ..policy }, false)),
+        None => Err(Failure::new(
+            "the coordinators are too old for this policy, and would drop part of it; upgrade them",
+        )),
+    }
+}
+
+fn warn(warnings: &[String]) {
+    warnings.iter().for_each(|warning| output::note(format!("warning: {warning}")));
+}
+
+async fn apply(global: &Global, policy: api::Policy) -> Outcome {
+    let client = global.client()?;
+    let (before, can_preview) = in_force(&client, &policy).await?;
+    if can_preview {
+        warn(&client.policy_warnings(policy.clone()).await?);
+    }
+    client.set_policy(policy.clone()).await?;
+    global.print(json::policy(&policy), || {
+        let changes = changes(&before, &policy);
+        changes.iter().try_for_each(output::line)?;
+        output::line(if changes.is_empty() { "no change" } else { "applied" })
+    })
+}
+
+async fn rehearse(global: &Global, policy: api::Policy) -> Outcome {
+    let client = global.client()?;
+    let (before, can_preview) = in_force(&client, &policy).await?;
+    let preview = match if can_preview { Some(client.preview_policy(policy.clone()).await) } else { None } {
+        Some(Err(error)) if error.refusal() == Some(RefusalKind::Forbidden) => {
+            output::note("only an admin is told whom it would preempt");
+            None
+        }
+        preview => preview.transpose()?,
+    };
+    preview.iter().for_each(|preview| warn(&preview.warnings));
+    let mut value = json::policy(&policy);
+    value["would_preempt"] =
+        preview.as_ref().map(|it| it.preemptions.iter().map(json::preemption).collect::<Value>()).into();
+    value["would_preempt_count"] = preview.as_ref().map(|it| it.preemption_count).into();
+    global.print(value, || {
+        let changes = changes(&before, &policy);
+        changes.iter().try_for_each(output::line)?;
+        preview.iter().try_for_each(list_preemptions)?;
+        output::line(if changes.is_empty() { "no change" } else { "not applied (dry run)" })
+    })
+}
+
+fn list_preemptions(preview: &api::PreviewPolicyResponse) -> io::Result<()> {
+    let (all, listed) = (preview.preemption_count, preview.preemptions.len() as u64);
+    if all == 0 {
+        return output::line("would preempt nobody");
+    }
+    let part = if listed < all { format!("; the first {listed}") } else { String::new() };
+    output::line(format!("would preempt {}{part}:", count(all, "job")))?;
+    let rows = preview.preemptions.iter().map(|it| {
+        let notice =
+            if it.after_ms == 0 { "at once".into() } else { format!("in {}", Span::millis(it.after_ms)) };
+        [it.id.to_string(), it.user.clone(), it.queue.clone(), notice, it.reason.clone()]
+    });
+    output::table([["ID", "USER", "QUEUE", "NOTICE", "REASON"].map(Into::into)].into_iter().chain(rows))
+}

@@ -1,0 +1,107 @@
+//! What a policy would do to this fleet and its jobs.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::ledger::Ledger;
+use crate::model::{Name, Policy, Quota, Reservation, Rules, Season, Sharing, count, limits};
+use crate::wire::{self, Promised, api};
+use crate::{calendar, schedule};
+
+/// How many of each kind are given.
+const WARNINGS: usize = 20;
+
+pub fn of(ledger: Ledger, policy: Policy, unix_ms: u64, only_warnings: bool) -> api::PreviewPolicyResponse {
+    let sharing = &policy.sharing;
+    let kinds = [
+        beyond_the_fleet(&ledger, sharing, unix_ms),
+        unknown_models(&ledger, sharing),
+        unknown_nodes(&ledger, sharing, unix_ms),
+        moved_jobs(&ledger, sharing),
+    ];
+    let first = |mut all: Vec<String>| {
+        let more = all.split_off(WARNINGS.min(all.len())).len();
+        all.into_iter().chain((more > 0).then(|| format!("and {more} more like these")))
+    };
+    let warnings = kinds.into_iter().flat_map(first).collect();
+    let victims = if only_warnings { Vec::new() } else { schedule::preview(ledger, policy, unix_ms) };
+    api::PreviewPolicyResponse {
+        preemptions: victims.iter().take(limits::PAGE_ITEMS).map(wire::victim_to).collect(),
+        preemption_count: victims.len() as u64,
+        warnings,
+    }
+}
+
+fn still_to_end(sharing: &Sharing, unix_ms: u64) -> impl Iterator<Item = (&Name, &Reservation)> {
+    sharing.reservations.iter().filter(move |(_, reservation)| reservation.end_unix_ms > unix_ms)
+}
+
+/// One for each model, at the first time that it is so.
+fn beyond_the_fleet(ledger: &Ledger, sharing: &Sharing, unix_ms: u64) -> Vec<String> {
+    let weekly = wire::open_together(sharing).into_iter();
+    let weekly =
+        weekly.map(|open| Season { windows: open.into_iter().cloned().collect(), ..Season::default() });
+    let dated = still_to_end(sharing, unix_ms).filter(|(_, it)| !it.gpus.is_empty());
+    let dated = dated.map(|(_, it)| calendar::season(sharing, it.start_unix_ms.max(unix_ms)).0);
+    let mut warnings = BTreeMap::new();
+    for season in [Season::default()].into_iter().chain(weekly).chain(dated) {
+        let (rules, mut promised) = (Rules::new(sharing, &season), Promised::default());
+        rules.queues().filter(|it| it.path.len() == 1).for_each(|top| promised.add(&top.queue.guarantee));
+        rules.classes().for_each(|(_, class)| promised.add(&class.reserve));
+        for model in promised.models() {
+            let (gpus, there) = (promised.of(model), ledger.pool().of(model));
+            // A model that the fleet lacks has a warning of its own.
+            if gpus > there && (there.0 > 0 || model.is_none()) {
+                let times = wire::names_to(season.windows.iter().chain(&season.reservations)).join(" and ");
+                let when = if times.is_empty() { times } else { format!(" during {times}") };
+                let gpus = Quota::describe(model, gpus);
+                let warning =
+                    format!("guarantees and reserves come to {gpus}{when}, and the fleet has {there}");
+                warnings.entry(model.cloned()).or_insert(warning);
+            }
+        }
+    }
+    warnings.into_values().collect()
+}
+
+fn unknown_models(ledger: &Ledger, sharing: &Sharing) -> Vec<String> {
+    let changes = sharing.windows.values().flat_map(|window| window.queues.values());
+    let quotas = (sharing.queues.values().flat_map(|queue| [&queue.guarantee, &queue.limit]))
+        .chain(sharing.classes.values().map(|class| &class.reserve))
+        .chain(changes.flat_map(|change| change.guarantee.iter().chain(&change.limit)))
+        .chain(sharing.reservations.values().map(|reservation| &reservation.gpus));
+    let models: BTreeSet<_> = quotas.flat_map(Quota::entries).filter_map(|(model, _)| model).collect();
+    let unknown = models.into_iter().filter(|model| ledger.pool().of(Some(model)).0 == 0);
+    unknown.map(|model| format!("the model {model} matches no GPU; `gpulease gpus` lists them")).collect()
+}
+
+fn unknown_nodes(ledger: &Ledger, sharing: &Sharing, unix_ms: u64) -> Vec<String> {
+    let labels: BTreeSet<_> = ledger
+        .nodes("")
+        .flat_map(|state| &state.node.labels)
+        .map(|(key, value)| (&**key, &**value))
+        .collect();
+    let is_known = |entry: &str| {
+        entry == "*"
+            || ledger.node(entry).is_some()
+            || entry.split_once('=').is_some_and(|it| labels.contains(&it))
+    };
+    let entries =
+        still_to_end(sharing, unix_ms).flat_map(|(name, it)| it.nodes.iter().map(move |it| (name, it)));
+    let warning =
+        |(name, entry)| format!("{entry} in reservation {name} matches no node; `gpulease nodes` lists them");
+    entries.filter(|(_, entry)| !is_known(entry)).map(warning).collect()
+}
+
+fn moved_jobs(ledger: &Ledger, sharing: &Sharing) -> Vec<String> {
+    let (after, mut moves) = (Rules::new(sharing, &Season::default()), BTreeMap::<_, u64>::new());
+    for lease in ledger.leases(0, false) {
+        let from = &ledger.rules().branch_of(lease).name;
+        if after.queue(from).is_none() {
+            *moves.entry((from, &after.branch_of(lease).name)).or_default() += 1;
+        }
+    }
+    let warning = |((from, to), jobs)| {
+        format!("removing the queue {from} moves {} to the queue {to}; none is lost", count(jobs, "job"))
+    };
+    moves.into_iter().map(warning).collect()
+}
