@@ -80,11 +80,8 @@ fn run_time(row: &Row<'_>) -> Result<Option<Span>, Invalid> {
     };
     let run = match [ELAPSED_RAW, ELAPSED].iter().find_map(|column| row.get(column)) {
         Some((name, cell)) => Some(seconds(name, cell)?),
-        None => match time(START)?.zip(time(END)?) {
-            // The clocks may have gone back an hour meanwhile.
-            Some((start, end)) => Some(Span(end.0.saturating_sub(start.0))),
-            None => None,
-        },
+        // The clocks may have gone back an hour meanwhile.
+        None => time(START)?.zip(time(END)?).map(|(start, end)| Span(end.0.saturating_sub(start.0))),
     };
     // Older versions give a job that was cancelled in the queue a start equal to its end.
     Ok(run.filter(|run| run.0 > 0 || !state.starts_with("CANCELLED")))
