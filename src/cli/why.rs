@@ -29,12 +29,17 @@ fn describe(why: &Explanation, lease: &Lease) -> io::Result<()> {
     let (noun, id) = (if lease.job.is_some() { "job" } else { "lease" }, lease.id);
     if lease.status() != LeaseStatus::Queued {
         let status = lease.outcome().word().unwrap_or(lease.status().word());
-        return output::line(format!("{noun} {id} is not waiting ({status}): {}", lease.reason()));
+        let reason = if lease.status() == LeaseStatus::Running {
+            String::new()
+        } else {
+            format!(": {}", lease.reason())
+        };
+        return output::line(format!("{noun} {id} is not waiting ({status}){reason}"));
     }
     output::line(format!("{noun} {id} waits in the queue {}: {}", lease.queue(), lease.reason()))?;
     let start = match why.start_in_ms.zip(why.start_unix_ms) {
         Some((ms, unix_ms)) => {
-            format!("in about {}, at {}", Span::secs(ms.div_ceil(1_000)), output::when(unix_ms))
+            format!("in about {}, at {}", roughly(ms), output::when(unix_ms))
         }
         None => "no estimate".into(),
     };
@@ -47,6 +52,11 @@ fn describe(why: &Explanation, lease: &Lease) -> io::Result<()> {
     rows.push(("left", count(why.nodes_left, "node")));
     rows.extend(why.changes.iter().map(|change| ("to start now", change.clone())));
     output::fields(rows)
+}
+
+fn roughly(ms: u64) -> Span {
+    let unit = if ms > 600_000 { 60_000 } else { 1_000 };
+    Span::millis(ms.div_ceil(unit).saturating_mul(unit))
 }
 
 fn ahead(why: &Explanation) -> String {

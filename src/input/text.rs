@@ -44,7 +44,15 @@ impl Source {
     }
 
     pub(super) fn toml_error(&self, error: &toml::de::Error) -> FileError {
-        self.error_at(error.span().map_or(0, |span| span.start), error.message())
+        let mut fault = self.error_at(error.span().map_or(0, |span| span.start), error.message());
+        // What a paste from a web page or a word processor leaves, and the parser does not name.
+        let line = self.text.lines().nth(fault.line.unwrap_or(1) as usize - 1).unwrap_or_default();
+        if line.starts_with("```") {
+            fault.problem += "; remove this line, which is Markdown";
+        } else if line.contains(['\u{a0}', '\u{2018}', '\u{2019}', '\u{201c}', '\u{201d}']) {
+            fault.problem += "; the line has a no-break space or a curly quote, so type it again";
+        }
+        fault
     }
 }
 

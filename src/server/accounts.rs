@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::pages::fill;
 use crate::calendar;
 use crate::ledger::{Effects, Ledger};
-use crate::model::{Branch, Command, DEFAULT_QUEUE, Invalid, Name, Party, Refusal, Span};
+use crate::model::{Branch, Command, DEFAULT_QUEUE, Invalid, Name, Party, Refusal, RefusalKind, Span};
 use crate::wire::{self, api, names_to};
 
 /// An idle cluster logs nothing, so its ledger may still be in an earlier season.
@@ -80,6 +80,14 @@ pub fn usage(ledger: &Ledger, call: &api::ListUsageRequest) -> Result<api::ListU
         }
         (by, ..) => Err(Invalid::value("by", by, "must be queue, class or empty"))?,
     };
+    if let Some(queue) = &call.queue
+        && ledger.rules().queue(queue).is_none()
+        && !ledger.parties().any(|party| matches!(party, Party::Queue(name) if **name == **queue))
+    {
+        let message =
+            format!("there is no queue {}; `gpulease queues` lists them", Name::parse("queue", queue)?);
+        return Err(Refusal::new(RefusalKind::NotFound, message));
+    }
     // A queue that has been removed keeps its account, and has no place in the tree.
     let is_within = |queue: &Name| {
         let path = ledger.rules().queue(queue).map_or(std::slice::from_ref(queue), |branch| &branch.path);

@@ -78,7 +78,15 @@ pub fn refusal_in(status: &Status) -> Option<Refusal> {
         (None, Code::OutOfRange | Code::Unimplemented) => RefusalKind::Invalid,
         (None, _) => return None,
     };
-    Some(Refusal::new(kind, status.message()))
+    let is_unknown = status.code() == Code::Unimplemented && status.message().is_empty();
+    Some(Refusal::new(
+        kind,
+        if is_unknown {
+            "the coordinators are too old for this call; upgrade them"
+        } else {
+            status.message()
+        },
+    ))
 }
 
 /// A failure that is known to have changed nothing.

@@ -87,4 +87,11 @@ fn a_team_borrows_and_gives_back_and_no_change_of_policy_loses_a_job() {
         .exits(0)
         .says("removing the queue vision moves 1 job to the queue default");
     assert_eq!(pick(&cluster.json("show 2"), "status queue"), json!(["running", "default"]));
+    assert_eq!(pick(&cluster.json("usage --queue vision")[0], "user gpus"), json!(["ada", 0.0]));
+    cluster.run("usage --queue visoin").exits(1).says("there is no queue visoin");
+
+    // More than a page of them.
+    cluster.write("policy.toml", &(0..1_100).map(|at| format!("[queues.q{at}]\n")).collect::<String>());
+    cluster.json("policy apply policy.toml");
+    assert_eq!(cluster.json("queues").as_array().unwrap().len(), 1_101);
 }

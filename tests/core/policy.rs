@@ -148,6 +148,7 @@ fn a_bad_setting_is_refused_with_its_line() {
             ("\nhalf_life = '0s'", "file:2: half_life must be from 1ms"),
             ("\naging = 0", "file:2: ageing must be from 1ms"),
             ("aging = 1\nageing = 1", "file:2: the key \"ageing\" is set twice"),
+            ("```toml\nspread = true", "file:1: key with no value, expected `=`; remove this line"),
             ("gather_depth = 65", "file:1: gather_depth must be from 0 to 64"),
             ("\ntopology = ['rack', 'Rack']", "file:2: topology lists rack twice"),
             ("[[queues]]\nname = 'a'", "file:1: queues must be a table, as in [queues.NAME]"),

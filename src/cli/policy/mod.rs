@@ -37,7 +37,11 @@ pub enum Command {
 
 /// With its defaults filled in.
 fn read(file: &Path) -> Result<api::Policy, Failure> {
-    Ok(wire::policy_to(&wire::policy_from(&parse_policy(&Source::read(file)?)?)?))
+    let source = Source::read(file)?;
+    if source.text.trim().is_empty() {
+        warn(&[format!("{} is empty, so every setting takes its default", file.display())]);
+    }
+    Ok(wire::policy_to(&wire::policy_from(&parse_policy(&source)?)?))
 }
 
 fn print(global: &Global, policy: &api::Policy) -> Outcome {
