@@ -245,6 +245,7 @@ impl Inventory {
                 .map(|gpu| self.describe_gpu(gpu))
                 .collect(),
             simulated,
+            labels: settings.labels.clone(),
             host: Some(api::Host {
                 address: settings.address.clone(),
                 only_account: (!machine.is_root()).then(|| machine.account.name.clone()),

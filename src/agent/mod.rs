@@ -14,6 +14,7 @@ mod reconcile;
 mod state;
 mod usage;
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -33,6 +34,7 @@ pub const READY_FILE: &str = "ready";
 pub struct Settings {
     pub name: String,
     pub address: String,
+    pub labels: BTreeMap<String, String>,
     pub supply: Supply,
     pub probe_timeout: Duration,
     pub dev_dir: PathBuf,

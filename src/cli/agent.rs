@@ -12,7 +12,7 @@ use super::serve;
 use super::signals::Signals;
 use crate::agent::{self, Fault, Settings, Supply};
 use crate::device::{Finder, Method, Sources};
-use crate::input::{amounts, simulated_node};
+use crate::input::{amounts, parse_labels, simulated_node};
 use crate::model::{Invalid, Mib, MilliCpus, Name, Span, limits};
 use crate::shim::cgroup;
 use crate::shim::container::Runtime;
@@ -39,6 +39,9 @@ pub struct NodeArgs {
     /// Where the other nodes of a job reach this one [default: the host's name]
     #[arg(long, value_name = "HOST")]
     address: Option<String>,
+    /// Where it stands, such as rack=r1; may be repeated
+    #[arg(long, value_name = "KEY=VALUE")]
+    label: Vec<String>,
     /// Offer stand-in GPUs: 8xH100, 2x12GiB, or the path of a saved `nvidia-smi -q -x`
     #[arg(long, value_name = "SPEC", conflicts_with_all = ["devices", "discovery_script"])]
     simulate: Option<String>,
@@ -139,6 +142,7 @@ impl NodeArgs {
             supply: self.simulate.map_or(Ok(Supply::Probed(real)), |spec| simulated(&name, &spec))?,
             name,
             address,
+            labels: parse_labels(&self.label)?,
             probe_timeout: self.probe_timeout,
             dev_dir: self.dev_dir,
             cpus: self.cpus,

@@ -49,26 +49,34 @@ pub async fn gpus(global: &Global) -> Outcome {
 
 pub async fn nodes(global: &Global) -> Outcome {
     let nodes = global.client()?.nodes().await?;
-    let header = ["NODE", "MODEL", "FREE GPUS", "FREE CPUS", "FREE MEMORY", "LEASES", "STATE"];
-    global.list(&nodes, json::node, (header, NO_NODES), |node| {
-        let mut models: Vec<_> = node.gpus.iter().map(|gpu| model(node, gpu)).collect();
-        models.sort();
-        models.dedup();
-        [
-            node.name.clone(),
-            models.join(", "),
-            format!("{}/{}", json::idle_gpus(node), node.gpus.len()),
-            format!("{}/{}", MilliCpus(node.free_cpu_milli), MilliCpus(node.cpu_milli)),
-            format!("{}/{}", Mib(node.free_memory_mib), Mib(node.memory_mib)),
-            node.leases.to_string(),
-            match (&node.host, doctor::troubles(node).join("; ")) {
-                (None, _) => "no agent".into(),
-                (_, troubles) if troubles.is_empty() => node.state.clone(),
-                (_, troubles) if node.state == "up" => format!("up; {troubles}"),
-                (_, troubles) => troubles,
-            },
-        ]
-    })
+    let shown = 7 + usize::from(nodes.iter().any(|node| !node.labels.is_empty()));
+    let header = ["NODE", "MODEL", "FREE GPUS", "FREE CPUS", "FREE MEMORY", "LEASES", "STATE", "LABELS"];
+    if global.json || nodes.is_empty() {
+        return global.list(&nodes, json::node, (header, NO_NODES), node_row);
+    }
+    let rows = [header.map(Into::into)].into_iter().chain(nodes.iter().map(node_row));
+    Ok(output::table(rows.map(|row| row.into_iter().take(shown)))?)
+}
+
+fn node_row(node: &api::Node) -> [String; 8] {
+    let mut models: Vec<_> = node.gpus.iter().map(|gpu| model(node, gpu)).collect();
+    models.sort();
+    models.dedup();
+    [
+        node.name.clone(),
+        models.join(", "),
+        format!("{}/{}", json::idle_gpus(node), node.gpus.len()),
+        format!("{}/{}", MilliCpus(node.free_cpu_milli), MilliCpus(node.cpu_milli)),
+        format!("{}/{}", Mib(node.free_memory_mib), Mib(node.memory_mib)),
+        node.leases.to_string(),
+        match (&node.host, doctor::troubles(node).join("; ")) {
+            (None, _) => "no agent".into(),
+            (_, troubles) if troubles.is_empty() => node.state.clone(),
+            (_, troubles) if node.state == "up" => format!("up; {troubles}"),
+            (_, troubles) => troubles,
+        },
+        node.labels.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(","),
+    ]
 }
 
 pub async fn import(global: &Global, file: &Path, dry_run: bool) -> Outcome {

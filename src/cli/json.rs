@@ -52,6 +52,7 @@ fn asked(request: &api::Request) -> Value {
         "models": request.models, "min_gpu_memory_mib": request.min_gpu_memory_mib,
         "min_capability": request.min_capability, "max_capability": request.max_capability,
         "time": seconds(request.time_limit_ms), "spread": request.spread, "queue": request.queue,
+        "within": request.within,
     })
 }
 
@@ -90,7 +91,7 @@ pub fn node(node: &api::Node) -> Value {
         "cpus": cpus(node.cpu_milli), "free_cpus": cpus(node.free_cpu_milli), "memory_mib": node.memory_mib,
         "free_memory_mib": node.free_memory_mib, "leases": node.leases, "simulated": node.simulated,
         "state": node.state, "problem": node.problem, "agent": node.host.is_some(),
-        "address": node.host.as_ref().map(|host| &host.address),
+        "address": node.host.as_ref().map(|host| &host.address), "labels": node.labels,
         "gaps": node.host.iter().flat_map(|host| host.gaps.clone()).collect::<Value>(),
     })
 }

@@ -19,7 +19,8 @@ use std::path::{Path, PathBuf};
 pub use jobs::{JobId, parse_after, parse_array};
 pub use models::capability_of;
 pub use nodes::{
-    SIMULATED_CPU_MILLI, SIMULATED_MEMORY_MIB, parse_nodes, simulated_node, simulated_nodes, stand_in_uuid,
+    SIMULATED_CPU_MILLI, SIMULATED_MEMORY_MIB, parse_labels, parse_nodes, simulated_node, simulated_nodes,
+    stand_in_uuid,
 };
 pub use policy::{clock, day_name, parse_policy, policy_settings, policy_text};
 pub use requests::parse_requests;

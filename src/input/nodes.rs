@@ -13,6 +13,9 @@ const NAME: Column = &["name", "node", "sn", "host", "hostname", "node_name"];
 const MODEL: Column = &["model", "gpu_model", "gpu_type"];
 const CAPABILITY: Column = &["capability", "compute_capability"];
 const UUIDS: Column = &["uuids", "uuid", "gpu_uuids"];
+const LABELS: Column = &["labels", "label"];
+/// Labels that may have a column of their own.
+const PLACES: [Column; 3] = [&["block"], &["rack"], &["zone"]];
 
 /// What a simulated node has beside each GPU.
 pub const SIMULATED_CPU_MILLI: u64 = 16_000;
@@ -21,7 +24,8 @@ pub const SIMULATED_MEMORY_MIB: u64 = 128 << 10;
 /// Reads and checks a whole node list.
 pub fn parse_nodes(source: &Source) -> Result<Vec<api::Node>, FileError> {
     let (mut names, mut uuids) = (BTreeMap::new(), BTreeMap::new());
-    table::read(source, &[NAME, GPUS], &[MODEL, GPU_MEMORY, CPUS, MEMORY, CAPABILITY, UUIDS], |row| {
+    let known = [&[MODEL, GPU_MEMORY, CPUS, MEMORY, CAPABILITY, UUIDS], &PLACES[..], &[LABELS]].concat();
+    table::read(source, &[NAME, GPUS], &known, |row| {
         let node = node_in(row)?;
         wire::node_from(&node)?;
         let once = |seen: &mut BTreeMap<String, u64>, field, name: &String| match seen
@@ -52,13 +56,26 @@ fn node_in(row: &Row<'_>) -> Result<api::Node, Invalid> {
         }
         gpus.iter_mut().zip(uuids).for_each(|(gpu, uuid)| gpu.uuid = uuid);
     }
+    let mut labels = row.text(LABELS).map(table::list).unwrap_or_default();
+    labels.extend(PLACES.iter().filter_map(|it| row.get(it)).map(|(key, value)| format!("{key}={value}")));
     Ok(api::Node {
         name: name.into(),
+        labels: parse_labels(&labels)?,
         cpu_milli: row.cpus()?.unwrap_or_default().0,
         memory_mib: row.size(MEMORY)?.unwrap_or_default().0,
         gpus,
         ..api::Node::default()
     })
+}
+
+/// Reads and checks labels such as `rack=r1`.
+pub fn parse_labels(labels: &[String]) -> Result<BTreeMap<String, String>, Invalid> {
+    let pairs = labels.iter().map(|text| {
+        text.split_once('=')
+            .ok_or_else(|| Invalid::value("label", text, "has no value; write it like rack=r1"))
+    });
+    let labels = wire::labels_from(pairs.collect::<Result<Vec<_>, _>>()?)?;
+    Ok(labels.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect())
 }
 
 fn gpus_of(

@@ -97,3 +97,5 @@ pub const SIM_CHECKPOINTS: u64 = 100_000_000;
 pub const SIM_PATIENCE: Span = Span::secs(100 * 86_400);
 /// The policy files that one replay compares.
 pub const SIM_POLICIES: usize = 6;
+/// How many times the fleet's GPUs a packing run may be made to ask for.
+pub const SIM_INFLATE: u32 = 10;

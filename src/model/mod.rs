@@ -11,6 +11,7 @@ mod holder;
 mod job;
 mod lease;
 pub mod limits;
+mod links;
 mod name;
 mod node;
 pub mod planted;

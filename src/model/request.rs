@@ -144,9 +144,10 @@ impl fmt::Display for Shape {
         ];
         f.write_str(&parts.into_iter().flatten().collect::<Vec<_>>().join(", "))?;
         match &self.node {
-            Some(node) => write!(f, " on {node}"),
-            None if self.nodes > 1 => write!(f, " on each of {} nodes", self.nodes),
-            None => Ok(()),
+            Some(node) => write!(f, " on {node}")?,
+            None if self.nodes > 1 => write!(f, " on each of {} nodes", self.nodes)?,
+            None => {}
         }
+        self.within.iter().try_for_each(|key| write!(f, " within one {key}"))
     }
 }

@@ -7,6 +7,7 @@ use std::collections::BTreeSet;
 
 use minicbor::{Decode, Encode};
 
+use super::links::best_linked;
 use super::{Gpu, GpuNeed, Mib, MilliCpus, Name, Node, Ppm, Shape};
 
 /// A lease's part of one node.
@@ -193,12 +194,19 @@ impl Room {
             && self.usable(node, shape).take(wanted).count() == wanted
     }
 
-    /// One node's part of `shape`, on the fullest GPUs that can take it.
+    /// One node's part of `shape`, on the fullest GPU that can take it, or the best-linked idle ones.
     pub fn fit(&self, node: &Node, shape: &Shape) -> Option<Slice> {
         self.can_fit(node, shape).then(|| {
             let mut usable: Vec<_> = self.usable(node, shape).collect();
             usable.sort_by_key(|&(gpu, left)| (left == gpu.units() as i64, left));
-            let gpus = usable.iter().take(shape.gpus.devices()).map(|(gpu, _)| shape.gpus.part_of(gpu));
+            let wanted = shape.gpus.devices();
+            if let (1, Some(&(gpu, least))) = (wanted, usable.first()) {
+                // Links decide only among idle GPUs of the smallest size.
+                let is_idle = least == gpu.units() as i64;
+                usable.truncate(if is_idle { usable.partition_point(|&(_, left)| left == least) } else { 1 });
+            }
+            let gpus = best_linked(usable.into_iter().map(|(gpu, _)| gpu).collect(), wanted);
+            let gpus = gpus.into_iter().map(|gpu| shape.gpus.part_of(gpu));
             Slice { node: node.name.clone(), cpus: shape.cpus, memory: shape.memory, gpus: gpus.collect() }
         })
     }

@@ -1,5 +1,6 @@
 //! What the fleet could hold if it were idle.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
@@ -28,6 +29,10 @@ fn could_hold(node: &Node, shape: &Shape) -> bool {
         return could_hold(&mended, shape);
     }
     Room::of(node).can_fit(node, shape)
+}
+
+fn never_fits(shape: &Shape, why: &str) -> Refusal {
+    Refusal::new(RefusalKind::NeverFits, format!("no node could ever hold {shape}: {why}"))
 }
 
 impl Capacity {
@@ -71,15 +76,46 @@ impl Capacity {
     fn check_shape(&self, ledger: &Ledger, shape: &Shape) -> Result<(), Refusal> {
         let why = match shape.node.as_ref().map(|name| (name, ledger.node(name))) {
             Some((name, None)) => format!("there is no node {name}; `gpulease nodes` lists them"),
-            Some((_, Some(state))) if could_hold(&state.node, shape) => return Ok(()),
+            Some((_, Some(state))) if could_hold(&state.node, shape) => return self.check_within(shape),
             Some((name, Some(state))) => format!("{name} has {}", state.node.describe()),
             None => match self.samples().filter(|(node, _)| could_hold(node, shape)).map(|(_, n)| n).sum() {
-                able if able >= shape.nodes as usize => return Ok(()),
+                able if able >= shape.nodes as usize => return self.check_within(shape),
                 0 => self.nearest(shape),
                 able => format!("only {} could hold that much", count(able, "node")),
             },
         };
-        Err(Refusal::new(RefusalKind::NeverFits, format!("no node could ever hold {shape}: {why}")))
+        Err(never_fits(shape, &why))
+    }
+
+    /// For a shape that enough nodes could hold, wherever they stand.
+    fn check_within(&self, shape: &Shape) -> Result<(), Refusal> {
+        let Some(key) = &shape.within else { return Ok(()) };
+        let is_able = |names: &&BTreeSet<Name>| {
+            let sample = shape.node.as_ref().map_or(names.first(), |name| names.get(name));
+            sample.is_some_and(|name| could_hold(&self.nodes[name], shape))
+        };
+        let able = self.groups.values().filter(is_able).flatten();
+        let able = able.filter(|name| shape.node.as_ref().is_none_or(|only| only == *name));
+        let mut sizes = BTreeMap::<_, u32>::new();
+        for value in able.filter_map(|name| self.nodes[name].labels.get(key)) {
+            let size = sizes.entry(value).or_default();
+            *size += 1;
+            if *size == shape.nodes {
+                return Ok(());
+            }
+        }
+        let why = match sizes.into_iter().max_by_key(|&(value, size)| (size, Reverse(value))) {
+            Some((value, size)) => {
+                format!(
+                    "the largest {key}, {value}, has only {} that could hold that much",
+                    count(size, "node")
+                )
+            }
+            None => {
+                format!("none that is large enough has the label {key}; `gpulease nodes` shows their labels")
+            }
+        };
+        Err(never_fits(shape, &why))
     }
 
     /// Describes the node that has the most of the first thing that all lack.

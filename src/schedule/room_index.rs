@@ -7,6 +7,10 @@ use std::sync::Arc;
 
 use crate::model::{GpuKind, GpuNeed, Hosting, Name, Node, Ppm, Room, Shape};
 
+/// A sample looks at so many amounts of free GPU in a class, and so many nodes from either end of each.
+const SAMPLED_AMOUNTS: usize = 24;
+const SAMPLED_NODES: usize = 8;
+
 /// Sorted so that the first entry that is large enough is the tightest fit.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Key {
@@ -100,9 +104,16 @@ impl RoomIndex {
         self.probes.get()
     }
 
+    pub fn count_probes(&self, count: usize) {
+        self.probes.set(self.probes.get() + count as u64);
+    }
+
     /// Up to `most` nodes that `check` takes, tightest first. `check` sees every node that could
     /// hold its part of `shape`, and a few that cannot where a node has GPUs of several kinds.
     pub fn search<T>(&self, shape: &Shape, most: usize, mut check: impl FnMut(&Name) -> Option<T>) -> Vec<T> {
+        if most == 0 {
+            return Vec::new();
+        }
         if let Some(node) = &shape.node {
             return check(node).into_iter().collect();
         }
@@ -118,6 +129,42 @@ impl RoomIndex {
         }
         found.sort_by_key(|&(key, _)| key);
         found.into_iter().take(most).map(|(_, item)| item).collect()
+    }
+
+    /// Up to `most` unlike nodes that seem to have room, tightest first: for each class, and each
+    /// amount of free GPU, those with the least and the most CPUs. Only the tightest `remainders`
+    /// sizes of shared GPU count.
+    pub fn sample(&self, shape: &Shape, remainders: usize, most: usize) -> Vec<&Name> {
+        let (cpu_milli, memory_mib) = (shape.cpus.0 as i64, shape.memory.0 as i64);
+        let start = |gpus, cpu_milli| Key { gpus, cpu_milli, memory_mib: i64::MIN, node: None };
+        let is_enough = |key: &&Key| {
+            self.count_probes(1);
+            key.memory_mib >= memory_mib
+        };
+        let mut sets = self.sets_for(shape);
+        if shape.gpus == GpuNeed::None {
+            let classes = self.with_gpus.iter().filter(|(class, _)| class.0.serves(shape.run_as.as_ref()));
+            sets.extend(classes.map(|(_, keys)| (keys, Ppm::WHOLE.0)));
+        }
+        let mut found = Vec::new();
+        for (keys, mut least) in sets.into_iter().take(most) {
+            let mut remainders_left = remainders;
+            for _ in 0..SAMPLED_AMOUNTS {
+                let Some(&Key { gpus, .. }) = keys.range(start(least, i64::MIN)..).next() else { break };
+                self.count_probes(1);
+                let run = keys.range(start(gpus, cpu_milli)..start(gpus + 1, i64::MIN));
+                let fewest_cpus = run.clone().take(SAMPLED_NODES).find(is_enough);
+                let before = found.len();
+                found.extend(fewest_cpus.into_iter().chain(run.rev().take(SAMPLED_NODES).find(is_enough)));
+                remainders_left = remainders_left.saturating_sub(usize::from(found.len() > before));
+                least = if remainders_left == 0 { Ppm::WHOLE.0.max(gpus + 1) } else { gpus + 1 };
+            }
+        }
+        found.sort();
+        found.dedup();
+        // Thinned evenly, to keep some of the emptiest too.
+        let step = found.len().div_ceil(most).max(1);
+        found.into_iter().step_by(step).filter_map(|key| key.node.as_ref()).collect()
     }
 
     /// The sets in which `shape` may find room, each with the least `Key::gpus` that it needs there.
@@ -151,7 +198,7 @@ impl RoomIndex {
         let seek = |gpus, cpu_milli| keys.range(Key { gpus, cpu_milli, memory_mib, node: None }..);
         let mut rest = seek(gpus, cpu_milli);
         while let Some(key) = rest.next() {
-            self.probes.set(self.probes.get() + 1);
+            self.count_probes(1);
             if key.cpu_milli < cpu_milli || key.memory_mib < memory_mib {
                 rest = seek(key.gpus, key.cpu_milli.max(cpu_milli));
             } else if visit(key).is_break() {

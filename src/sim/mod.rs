@@ -1,3 +1,4 @@
 //! Tries the real ledger and scheduler on a trace, without a cluster.
 
+pub mod pack;
 pub mod replay;

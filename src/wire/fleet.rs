@@ -19,7 +19,7 @@ pub(super) fn identifier(field: &str, text: &str) -> Result<Name, Invalid> {
 }
 
 /// The key of a node label. Letter case does not count.
-pub fn label_key(field: &str, text: &str) -> Result<Name, Invalid> {
+pub(super) fn label_key(field: &str, text: &str) -> Result<Name, Invalid> {
     let key = text.trim().to_ascii_lowercase();
     Name::parse(field, &key)?;
     within(&format!("the length of {field}"), key.len(), 1, limits::LABEL_BYTES)?;
@@ -32,7 +32,7 @@ pub fn label_key(field: &str, text: &str) -> Result<Name, Invalid> {
 }
 
 pub fn labels_from<'a>(
-    sent: impl IntoIterator<Item = (&'a String, &'a String)>,
+    sent: impl IntoIterator<Item = (&'a str, &'a str)>,
 ) -> Result<BTreeMap<Name, Name>, Invalid> {
     let mut labels = BTreeMap::new();
     for (key, value) in sent {
@@ -63,7 +63,7 @@ pub fn node_from(node: &api::Node) -> Result<Node, Invalid> {
         gpus,
         simulated: node.simulated,
         host: None,
-        labels: labels_from(&node.labels)?,
+        labels: labels_from(node.labels.iter().map(|(key, value)| (key.as_str(), value.as_str())))?,
     })
 }
 

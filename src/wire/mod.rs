@@ -16,7 +16,7 @@ mod tokens;
 pub use accounts::{queue_state_to, reserve_to, usage_to};
 pub use agents::{heard_from, heard_to, launch_to, report_from, want_from, wanted_to};
 pub use errors::{LEADER_HEADER, is_unapplied, never_connected, refusal_in, root_cause, unavailable};
-pub use fleet::{hardware_from, node_from, node_to};
+pub use fleet::{hardware_from, labels_from, node_from, node_to};
 pub use jobs::{check_errand, job_from};
 pub use leases::{event_to, lease_to, renewed_to, status_of, victim_to, why_to};
 pub use policy::{

@@ -16,6 +16,7 @@ mod isolation;
 mod jobs;
 mod library;
 mod openb;
+mod placement;
 mod raft;
 mod replay;
 mod sharing;

@@ -93,6 +93,32 @@ fn a_node_list_reads_the_same_however_it_is_saved() {
 }
 
 #[test]
+fn labels_have_columns_of_their_own_or_share_one() {
+    let list = "name,gpus,block,rack,zone,labels\nn1,0,b1,R1,,row=3|Power = left\n";
+    let labels = read(parse_nodes, list).unwrap().remove(0).labels;
+    let labels: Vec<_> = labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
+    assert_eq!(labels, ["block=b1", "power=left", "rack=R1", "row=3"]);
+    all_read_alike(parse_nodes, list, &layouts(list));
+
+    let row = |labels: &str| format!("name,gpus,rack,labels\nn1,0,r1,{labels}");
+    let many = ('a'..='h').map(|key| format!("{key}=1")).collect::<Vec<_>>().join("|");
+    all_refused(
+        parse_nodes,
+        &[
+            (&row("fast"), "file:2: label \"fast\" has no value; write it like rack=r1"),
+            (&row("row="), "file:2: label row is empty"),
+            (&row("a b=1"), "file:2: label \"a b\" must be a label's key"),
+            (&row("RACK=r2"), "file:2: label rack is given twice"),
+            (&row(&many), "file:2: the number of labels must be from 0 to 8, not 9"),
+            (
+                &row(&format!("row={}", "1".repeat(64))),
+                "file:2: the length of label row must be from 1 to 63",
+            ),
+        ],
+    );
+}
+
+#[test]
 fn a_trace_reads_the_same_however_it_is_saved() {
     let requests = read(parse_requests, TRACE).unwrap();
     let shapes = requests.iter().map(|request| wire::request_from(request).unwrap().shape);

@@ -7,17 +7,16 @@ mod report;
 mod tables;
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Instant;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 
+use super::{check_outputs, unwritable};
 use crate::cli::args::Global;
 use crate::cli::failure::{Failure, Outcome};
 use crate::cli::output;
-use crate::input::{
-    self, Faults, FileError, Source, amounts, parse_faults, parse_nodes, parse_policy, parse_trace,
-};
+use crate::input::{self, Faults, Source, amounts, parse_faults, parse_nodes, parse_policy, parse_trace};
 use crate::model::{Name, Node, Policy, Span, Trace, count, limits};
 use crate::sim::replay::{self, Baseline, Fate, Figures, Run, Setup};
 use crate::wire::{self, within};
@@ -151,25 +150,6 @@ impl Args {
             ))),
         }
     }
-
-    /// Before the runs, which may be long, and without changing what is there.
-    fn check_outputs(&self) -> Result<(), FileError> {
-        let inputs = [&self.trace].into_iter().chain(&self.nodes).chain(&self.policy).chain(&self.faults);
-        let mut taken: Vec<_> = inputs.filter_map(|file| file.canonicalize().ok()).collect();
-        for file in self.jobs.iter().chain(&self.report) {
-            let opened = std::fs::File::options().append(true).create(true).open(file);
-            let real = opened.and_then(|_| file.canonicalize()).map_err(|error| unwritable(file, error))?;
-            if taken.contains(&real) {
-                return Err(FileError::new(file, "is named twice, and would be overwritten"));
-            }
-            taken.push(real);
-        }
-        Ok(())
-    }
-}
-
-fn unwritable(file: &Path, error: impl std::fmt::Display) -> FileError {
-    FileError::new(file, format!("cannot be written: {error}"))
 }
 
 pub fn run(global: &Global, args: &Args) -> Outcome {
@@ -185,7 +165,8 @@ pub fn run(global: &Global, args: &Args) -> Outcome {
         checkpoint: args.checkpoint(&trace)?,
         start_unix_ms: start.or(trace.start_unix_ms).unwrap_or(USUAL_START_UNIX_MS),
     };
-    args.check_outputs()?;
+    let inputs = [&args.trace].into_iter().chain(&args.nodes).chain(&args.policy).chain(&args.faults);
+    check_outputs(inputs, args.jobs.iter().chain(&args.report))?;
 
     let replays = std::thread::scope(|scope| {
         let threads: Vec<_> = entrants.into_iter().map(|it| scope.spawn(move || it.run(setup))).collect();
