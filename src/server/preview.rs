@@ -35,6 +35,22 @@ fn still_to_end(sharing: &Sharing, unix_ms: u64) -> impl Iterator<Item = (&Name,
     sharing.reservations.iter().filter(move |(_, reservation)| reservation.end_unix_ms > unix_ms)
 }
 
+/// The guarantees at the top of the tree, which cover those below, and the reserves.
+fn promised_in(sharing: &Sharing, season: &Season) -> Promised {
+    let changes = season.windows.iter().flat_map(|name| &sharing.windows[name].queues);
+    let changed: BTreeMap<_, _> =
+        changes.filter_map(|(name, it)| Some((name, it.guarantee.as_ref()?))).collect();
+    let is_top = |name: &Name| sharing.queues.get(name).is_none_or(|queue| queue.parent.is_none());
+    let usual = sharing.queues.iter().filter(|(name, it)| it.parent.is_none() && !changed.contains_key(name));
+    let mut promised = Promised::default();
+    (usual.map(|(_, queue)| &queue.guarantee))
+        .chain(changed.iter().filter(|(name, _)| is_top(name)).map(|(_, &guarantee)| guarantee))
+        .chain(season.reservations.iter().map(|name| &sharing.reservations[name].gpus))
+        .chain(sharing.classes.values().map(|class| &class.reserve))
+        .for_each(|quota| promised.add(quota));
+    promised
+}
+
 /// One for each model, at the first time that it is so.
 fn beyond_the_fleet(ledger: &Ledger, sharing: &Sharing, unix_ms: u64) -> Vec<String> {
     let weekly = wire::open_together(sharing).into_iter();
@@ -44,9 +60,7 @@ fn beyond_the_fleet(ledger: &Ledger, sharing: &Sharing, unix_ms: u64) -> Vec<Str
     let dated = dated.map(|(_, it)| calendar::season(sharing, it.start_unix_ms.max(unix_ms)).0);
     let mut warnings = BTreeMap::new();
     for season in [Season::default()].into_iter().chain(weekly).chain(dated) {
-        let (rules, mut promised) = (Rules::new(sharing, &season), Promised::default());
-        rules.queues().filter(|it| it.path.len() == 1).for_each(|top| promised.add(&top.queue.guarantee));
-        rules.classes().for_each(|(_, class)| promised.add(&class.reserve));
+        let promised = promised_in(sharing, &season);
         for model in promised.models() {
             let (gpus, there) = (promised.of(model), ledger.pool().of(model));
             // A model that the fleet lacks has a warning of its own.

@@ -246,6 +246,14 @@ fn a_tree_that_does_not_add_up_is_refused_with_its_line() {
                 "file:4: windows.w.queues.p.limit is too low during w: p is guaranteed 8 GPUs",
             ),
             (
+                &(roomy.clone() + "windows.w.queues.p.guarantee = 3"),
+                "file:4: windows.w.queues.p.guarantee is too low during w: the children of p (a, b)",
+            ),
+            (
+                &(roomy.clone() + "windows.w.queues.b.guarantee = 7"),
+                "file:4: windows.w.queues.b.guarantee is too high during w: the children of p (a, b)",
+            ),
+            (
                 &both("days = 'mon'\nfrom = '01:59'"),
                 "file:8: windows.x.queues.a.guarantee is too high during x and y: the children of p (a, b) are guaranteed 12 GPUs",
             ),

@@ -10,11 +10,30 @@ const LISTED: usize = 8;
 pub(super) fn check(sharing: &Sharing) -> Result<(), Invalid> {
     check_names(sharing)?;
     sharing.queues.keys().try_for_each(|name| check_path(sharing, name))?;
-    check_quotas(sharing, &[])?;
-    open_together(sharing)
-        .iter()
-        .filter(|open| !open.is_empty())
-        .try_for_each(|open| check_quotas(sharing, open))
+    check_quotas(sharing, &Scope::of(sharing, sharing.queues.keys()), &[])?;
+    let changed = Scope::of(sharing, sharing.windows.values().flat_map(|window| window.queues.keys()));
+    open_together(sharing).iter().try_for_each(|open| check_quotas(sharing, &changed, open))
+}
+
+/// The queues to look at. A large tree is not gone through again for each set of windows.
+struct Scope<'a> {
+    queues: BTreeSet<&'a Name>,
+    /// What their children outside it are guaranteed.
+    rest: BTreeMap<&'a Name, Promised>,
+}
+
+impl<'a> Scope<'a> {
+    /// With their parents.
+    fn of(sharing: &'a Sharing, names: impl Iterator<Item = &'a Name>) -> Scope<'a> {
+        let queues: BTreeSet<_> =
+            names.flat_map(|name| parent_of(sharing, name).into_iter().chain([name])).collect();
+        let mut rest = BTreeMap::<_, Promised>::new();
+        for (_, queue) in sharing.queues.iter().filter(|(name, _)| !queues.contains(name)) {
+            let parent = queue.parent.iter().filter(|parent| queues.contains(parent));
+            parent.for_each(|parent| rest.entry(parent).or_default().add(&queue.guarantee));
+        }
+        Scope { queues, rest }
+    }
 }
 
 fn some_of<'a>(names: impl IntoIterator<Item = &'a str>, joint: &str) -> String {
@@ -97,7 +116,7 @@ impl Set<'_> {
 }
 
 /// What guarantees come to.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Promised {
     by_model: Gpus,
     total: Ppm,
@@ -142,9 +161,10 @@ impl Promised {
 }
 
 /// With the windows `open`, and no others.
-fn check_quotas(sharing: &Sharing, open: &[&Name]) -> Result<(), Invalid> {
+fn check_quotas(sharing: &Sharing, scope: &Scope, open: &[&Name]) -> Result<(), Invalid> {
     let (mut guarantees, mut limits) = (BTreeMap::new(), BTreeMap::new());
-    let usual = sharing.queues.iter().map(|(name, it)| (name, Some(&it.guarantee), Some(&it.limit), None));
+    let usual = scope.queues.iter().filter_map(|&name| sharing.queues.get_key_value(name));
+    let usual = usual.map(|(name, it)| (name, Some(&it.guarantee), Some(&it.limit), None));
     let changed = open.iter().flat_map(|&window| {
         let changes = sharing.windows[window].queues.iter();
         changes.map(move |(name, it)| (name, it.guarantee.as_ref(), it.limit.as_ref(), Some(window)))
@@ -165,9 +185,10 @@ fn check_quotas(sharing: &Sharing, open: &[&Name]) -> Result<(), Invalid> {
         )
     };
 
-    let mut children = BTreeMap::<_, Vec<Set>>::new();
+    let mut children: BTreeMap<_, _> = scope.rest.keys().map(|&parent| (parent, Vec::new())).collect();
     for (&name, &guarantee) in guarantees.iter().filter(|(_, set)| !set.quota.is_empty()) {
-        parent_of(sharing, name).into_iter().for_each(|it| children.entry(it).or_default().push(guarantee));
+        let parent = parent_of(sharing, name).filter(|parent| scope.queues.contains(parent));
+        parent.into_iter().for_each(|it| children.entry(it).or_default().push(guarantee));
         let (promised, Some(&limit)) = (Promised::by(guarantee.quota), limits.get(name)) else { continue };
         if let Some((model, most)) = limit.quota.entries().find(|&(model, most)| promised.of(model) > most) {
             let more = Quota::describe(model, promised.of(model));
@@ -177,10 +198,15 @@ fn check_quotas(sharing: &Sharing, open: &[&Name]) -> Result<(), Invalid> {
     }
     let none = Quota::default();
     for (parent, mut involved) in children {
-        let (own, mut promised) = (guarantees.get(parent), Promised::default());
+        let (own, mut promised) =
+            (guarantees.get(parent), scope.rest.get(parent).cloned().unwrap_or_default());
         involved.iter().for_each(|child| promised.add(child.quota));
         let Some((model, most)) = promised.beyond(own.map_or(&none, |own| own.quota)) else { continue };
-        let names = some_of(involved.iter().map(|child| &**child.queue), ", ");
+        let family = sharing.queues.iter().filter(|(name, it)| {
+            it.parent.as_ref() == Some(parent)
+                && !guarantees.get(name).map_or(&it.guarantee, |set| set.quota).is_empty()
+        });
+        let names = some_of(family.map(|(name, _)| &**name), ", ");
         let more = Quota::describe(model, promised.of(model));
         let has = if most.0 == 0 { "none".into() } else { format!("only {most}") };
         let problem = format!(
