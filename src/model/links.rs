@@ -67,7 +67,7 @@ fn grow(matrix: &[Vec<u32>], seed: usize, wanted: usize) -> (Merit, Vec<usize>) 
 
 /// The best-linked `wanted` of `idle`, and the first among equals. The search is greedy, from each
 /// GPU in turn.
-pub(super) fn best_linked<'a>(mut idle: Vec<&'a Gpu>, wanted: usize) -> Vec<&'a Gpu> {
+pub(super) fn best_linked(mut idle: Vec<&Gpu>, wanted: usize) -> Vec<&Gpu> {
     let is_wired =
         |gpu: &&Gpu| gpu.wiring.as_ref().is_some_and(|it| it.numa.is_some() || !it.links.is_empty());
     if wanted == 0 || wanted >= idle.len() || !idle.iter().any(is_wired) {

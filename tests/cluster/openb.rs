@@ -1,4 +1,4 @@
-//! Alibaba's openb trace through a live cluster. `docs/benchmarks.md` says where to get it.
+//! Alibaba's openb trace through a live cluster and `sim pack`. `docs/benchmarks.md` says where to get it.
 
 use std::collections::BTreeMap;
 use std::io::Write;
@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use nix::sys::signal::Signal;
 use serde_json::Value;
 
-use crate::harness::{Cluster, Run};
+use crate::harness::{Cluster, Run, gpulease};
 
 fn rows(file: &Path) -> BTreeMap<String, BTreeMap<String, String>> {
     let mut reader = csv::Reader::from_path(file).unwrap();
@@ -15,17 +15,31 @@ fn rows(file: &Path) -> BTreeMap<String, BTreeMap<String, String>> {
     rows.map(|row| (row.get("sn").or(row.get("name")).unwrap().clone(), row)).collect()
 }
 
-#[tokio::test]
-async fn the_trace_overcommits_nothing_and_loses_nothing_when_the_leader_is_killed() {
+/// The node list and the default list of requests.
+fn files() -> Option<(PathBuf, PathBuf)> {
     let beside = Path::new(env!("CARGO_MANIFEST_DIR")).join("../shared/traces/openb");
     let dir = std::env::var_os("OPENB_DIR").map_or(beside, PathBuf::from);
-    let (node_file, pod_file) =
-        (dir.join("openb_node_list_gpu_node.csv"), dir.join("openb_pod_list_default.csv"));
+    let pod_file = dir.join("openb_pod_list_default.csv");
     if !pod_file.exists() {
         // Written past the test harness, which would hide it.
-        return writeln!(std::io::stderr(), "skipped: no openb trace in {}; set OPENB_DIR", dir.display())
-            .unwrap();
+        writeln!(std::io::stderr(), "skipped: no openb trace in {}; set OPENB_DIR", dir.display()).unwrap();
+        return None;
     }
+    Some((dir.join("openb_node_list_gpu_node.csv"), pod_file))
+}
+
+#[test]
+fn placement_allocates_more_than_fgd_does() {
+    let Some((node_file, pod_file)) = files() else { return };
+    // What arrives after 100% does not change the figure.
+    let mut pack = gpulease("sim pack --json --inflate 1 --nodes");
+    let figures = pack.arg(node_file).arg("--requests").arg(pod_file).run().exits(0).json();
+    assert!(figures["allocated_percent"].as_f64().unwrap() > 95.23, "{figures}");
+}
+
+#[tokio::test]
+async fn the_trace_overcommits_nothing_and_loses_nothing_when_the_leader_is_killed() {
+    let Some((node_file, pod_file)) = files() else { return };
     let cluster = Cluster::new("");
     let imported = cluster.command("node import --json --timeout 60s").arg(&node_file).run().exits(0).json();
     assert_eq!([&imported["nodes"], &imported["gpus"]], [1_213, 6_212]);
