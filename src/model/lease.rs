@@ -100,7 +100,7 @@ pub struct Passage {
     /// The waiters whose gathered room it has borrowed, and who may take it back.
     #[n(0)]
     pub lenders: Vec<LeaseId>,
-    /// The levels by which waiting had raised it. Those whom it passed so cannot preempt it.
+    /// Ageing took it past waiters that were up to so much stronger. They cannot preempt it.
     #[n(1)]
     pub aged: u32,
 }

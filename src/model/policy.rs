@@ -55,7 +55,14 @@ impl Default for Policy {
 impl Policy {
     /// What the simulator runs unless it is given a policy: equal shares for all users.
     pub fn equal_shares() -> Policy {
-        let sharing = Sharing { fair_share: Some(true), lend_gathered: true, ..Sharing::default() };
+        let sharing = Sharing {
+            fair_share: Some(true),
+            favor_short: true,
+            half_life: Span::secs(86_400),
+            ageing: Span::secs(7 * 86_400),
+            gather_depth: 2,
+            ..Sharing::default()
+        };
         Policy { sharing, ..Policy::default() }
     }
 

@@ -29,7 +29,7 @@ pub struct Sharing {
     pub fair_share: Option<bool>,
     #[n(6)]
     pub half_life: Span,
-    /// So much waiting counts as one level of priority in the queue.
+    /// So much waiting, divided by its nodes, counts as one level of priority in the queue.
     #[n(7)]
     pub ageing: Span,
     #[n(8)]
@@ -44,12 +44,15 @@ pub struct Sharing {
     pub lend_gathered: bool,
     #[n(12)]
     pub defragment: bool,
-    /// Kept from CPU-only work for each free GPU. By default one, unless the work could then never run there.
+    /// Kept from CPU-only work for each free GPU. By default one, from a job that leaves room for that.
     #[n(13)]
     pub cpus_per_gpu: Option<MilliCpus>,
     /// Node labels, from the smallest domain to the largest.
     #[n(14)]
     pub topology: Vec<Name>,
+    /// Among equals, those who ask for fewer GPU-hours go first.
+    #[n(15)]
+    pub favor_short: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
@@ -200,12 +203,13 @@ impl Default for Sharing {
             time_zone: "UTC".into(),
             fair_share: None,
             half_life: Span::secs(7 * 86_400),
-            ageing: Span::secs(3_600),
+            ageing: Span::secs(86_400),
             min_run: Span(0),
             max_preemptions: None,
             gather_depth: 4,
             lend_gathered: false,
             defragment: false,
+            favor_short: false,
             cpus_per_gpu: None,
             topology: ["block", "rack", "zone"].map(Name::from).into(),
         }

@@ -60,12 +60,13 @@ impl Gatherer {
         Some(&self.lease.gathering()?.slices[*self.slices.get(node)?])
     }
 
-    pub fn yields_to(&self, seeker: &Seeker<'_>) -> bool {
+    /// To a seeker of `rank`.
+    pub fn yields_to(&self, seeker: &Seeker<'_>, rank: Strength) -> bool {
         match (self.is_owed, is_owed(seeker)) {
             (ours, theirs) if ours != theirs => theirs,
             // One guarantee does not give way to another's priority.
             (true, _) if seeker.ledger.rules().branch_of(&self.lease).name != seeker.branch.name => false,
-            _ => seeker.strength > self.rank,
+            _ => rank > self.rank,
         }
     }
 
@@ -78,7 +79,7 @@ impl Gatherer {
             return Some(Way::InTime);
         }
         // A claim for certain was made with this one in view.
-        if !seeker.claimed().is_empty() || self.yields_to(seeker) {
+        if !seeker.claimed().is_empty() || self.yields_to(seeker, seeker.strength) {
             return Some(Way::ByRight);
         }
         let is_restartable = seeker.shape.run_as.is_some()

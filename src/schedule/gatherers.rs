@@ -16,7 +16,7 @@ const MOST_ASKED: usize = 64;
 impl Planner {
     /// Follows a change of a lease that gathers, or did.
     pub(super) fn note_gatherer(&mut self, lease: &Arc<Lease>) {
-        let aged = aged(&self.ledger, self.waiters.ages_from(lease));
+        let aged = aged(&self.ledger, &lease.request.shape, self.waiters.ages_from(lease));
         let (at, new) = (
             self.gatherers.iter().position(|it| it.id == lease.id),
             Gatherer::new(&self.ledger, lease, aged),
@@ -76,7 +76,7 @@ impl Planner {
             };
             if slices.iter().any(is_at_stake) {
                 self.pass.passed_over.remove(&first);
-                match self.start_gathering(&lease, slices) {
+                match self.start_gathering(&lease, &first, slices) {
                     Some(true) => return true,
                     Some(false) => {}
                     // Others keep it out for now. Those behind it must not get in first.
@@ -91,11 +91,11 @@ impl Planner {
     }
 
     /// Whether it has started, or `None` if it must wait for those who gather already.
-    fn start_gathering(&mut self, lease: &Arc<Lease>, near: &[Slice]) -> Option<bool> {
+    fn start_gathering(&mut self, lease: &Arc<Lease>, place: &Place, near: &[Slice]) -> Option<bool> {
         let (ledger, shape) = (&self.ledger, &lease.request.shape);
         let seeker = Seeker::of(ledger, lease);
         let (mut weaker, kept): (Vec<_>, Vec<_>) =
-            self.gatherers.iter().cloned().partition(|it| it.yields_to(&seeker));
+            self.gatherers.iter().cloned().partition(|it| it.yields_to(&seeker, place.rank()));
         let depth = ledger.policy().sharing.gather_depth as usize;
         (kept.len() < depth).then_some(())?;
 

@@ -55,7 +55,8 @@ impl Obstacle {
 
     /// Whether preempting others could remove it.
     pub fn may_yield_to_a_claim(&self) -> bool {
-        self.is_room() || matches!(self, Obstacle::Limit { .. } | Obstacle::Reserve { .. })
+        (self.is_room() && *self != Obstacle::KeptCpus)
+            || matches!(self, Obstacle::Limit { .. } | Obstacle::Reserve { .. })
     }
 
     pub fn describe(&self, user: &Name, shape: &Shape) -> String {

@@ -119,13 +119,20 @@ impl Planner {
         self.decide(Command::Grant { lease, slices, passage });
     }
 
+    /// By how much the strongest of those whom ageing has put behind `place` is stronger.
+    fn outranked_by(&self, place: &Place) -> u32 {
+        let behind = self.pass.agenda.iter().take_while(|_| place.rank() > place.strength());
+        let strongest = behind.map(|Reverse(other)| other.strength().min(place.rank())).max();
+        strongest.and_then(|strongest| u32::try_from(strongest - place.strength()).ok()).unwrap_or(0)
+    }
+
     /// Grants a waiter if it fits, or else claims room for it if it can have any.
     fn try_waiter(&mut self, lease: &Arc<Lease>, place: Place) {
         self.spent += 1;
         let found = share::check_throttle(&self.ledger, lease)
             .and_then(|()| self.find_room_in_turn(&lease.user, &lease.request, Some(lease), &place));
         let obstacle = match found {
-            Ok(placement) => return self.grant(lease.id, placement, place.aged),
+            Ok(placement) => return self.grant(lease.id, placement, self.outranked_by(&place)),
             Err(_) if lease.claim().is_some() => return,
             Err(obstacle) => obstacle,
         };

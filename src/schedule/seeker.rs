@@ -10,7 +10,7 @@ use crate::model::{
     Branch, Gpus, Lease, LeaseId, Name, Node, Ppm, Request, Room, Shape, Slice, Span, Strength, limits,
 };
 
-/// Kept from CPU-only work for each free GPU, unless the policy says.
+/// Kept from CPU-only jobs for each free GPU, unless the policy says.
 const USUAL_CPU_MILLI_PER_GPU: u64 = 1_000;
 
 #[derive(Clone)]
@@ -160,7 +160,7 @@ impl<'a> Seeker<'a> {
         match self.ledger.policy().sharing.cpus_per_gpu {
             _ if self.shape.gpus.devices() > 0 || self.shape.cpus.0 == 0 => 0,
             Some(cpus) => cpus.0,
-            None => USUAL_CPU_MILLI_PER_GPU * u64::from(could_ever_spare),
+            None => USUAL_CPU_MILLI_PER_GPU * u64::from(could_ever_spare && self.shape.run_as.is_some()),
         }
     }
 }

@@ -22,8 +22,8 @@ struct Line {
     plain: BTreeMap<LeaseId, Arc<Lease>>,
     /// Each of these has room of its own, so each is tried.
     claimants: BTreeMap<LeaseId, Arc<Lease>>,
-    /// The last grant to one of them. Ageing starts again from there, so that a long backlog that
-    /// keeps moving does not come to outrank everyone else. A new leader does not know it.
+    /// None of them ages from before this. Each grant takes its time limit off their age, so that a
+    /// long backlog that keeps moving does not come to outrank everyone. A new leader does not know it.
     moved: Time,
 }
 
@@ -47,9 +47,14 @@ fn kind_of(lease: &Lease) -> Kind {
     }
 }
 
+/// As if all its waiting had been in one stretch.
+fn waits_from(lease: &Lease) -> Time {
+    Time(lease.queued_at().0.saturating_sub(lease.job.as_ref().map_or(0, |job| job.waited.0)))
+}
+
 impl Line {
     fn waiter<'a>(&self, lease: &'a Arc<Lease>) -> Waiter<'a> {
-        (lease, lease.queued_at().max(self.moved))
+        (lease, waits_from(lease).max(self.moved))
     }
 }
 
@@ -62,7 +67,10 @@ impl Waiters {
         {
             let line = entry.get_mut();
             line.plain.remove(&before.id).or_else(|| line.claimants.remove(&before.id));
-            line.moved = after.held().map_or(line.moved, |grant| grant.at);
+            if let Some(grant) = after.held() {
+                let since = line.moved.max(waits_from(before));
+                line.moved = before.request.time_limit.map_or(grant.at, |limit| grant.at.min(since + limit));
+            }
             moved = line.moved;
             if line.plain.is_empty() && line.claimants.is_empty() {
                 entry.remove();
@@ -96,7 +104,7 @@ impl Waiters {
     }
 
     pub fn ages_from(&self, lease: &Arc<Lease>) -> Time {
-        self.lines.get(&kind_of(lease)).map_or(lease.queued_at(), |line| line.waiter(lease).1)
+        self.lines.get(&kind_of(lease)).map_or(waits_from(lease), |line| line.waiter(lease).1)
     }
 
     /// Compares what a recount must give.

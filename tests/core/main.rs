@@ -10,6 +10,7 @@ macro_rules! message {
 }
 
 mod amounts;
+mod case;
 mod cluster;
 mod files;
 mod imports;
@@ -24,4 +25,5 @@ mod properties;
 mod replay;
 mod scale;
 mod script;
+mod sharing;
 mod traces;

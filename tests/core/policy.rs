@@ -15,6 +15,7 @@ min_run = "10m"
 max_preemptions = 3
 gather_depth = 0
 lend_gathered = true
+favor_short = true
 defragment = true
 cpus_per_gpu = 2.5
 topology = []

@@ -22,6 +22,7 @@ const NODES: [&str; 4] = ["n0", "n1", "n2", "n3"];
 const MODELS: [&str; 2] = ["T4", "A10"];
 
 #[derive(Clone, Debug)]
+#[allow(clippy::large_enum_variant)]
 enum Step {
     Acquire {
         user: &'static str,
@@ -206,8 +207,8 @@ impl Trial {
     }
 }
 
-fn config() -> ProptestConfig {
-    let cases = std::env::var("PROPTEST_CASES").map_or(200, |cases| cases.parse().unwrap());
+pub fn config(cases: u32) -> ProptestConfig {
+    let cases = std::env::var("PROPTEST_CASES").map_or(cases, |cases| cases.parse().unwrap());
     ProptestConfig {
         cases,
         rng_seed: RngSeed::Fixed(1),
@@ -217,7 +218,7 @@ fn config() -> ProptestConfig {
 }
 
 proptest! {
-    #![proptest_config(config())]
+    #![proptest_config(config(200))]
 
     #[test]
     fn the_leader_and_the_ledger_agree_with_the_naive_model(

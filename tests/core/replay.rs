@@ -1,68 +1,16 @@
 //! The simulator's engine and baselines, on traces that can be checked by hand.
 
-use std::path::Path;
-
-use gpulease::input::{decode, parse_trace, simulated_node};
-use gpulease::model::{Node, Outage, Policy, Span, Time, TracedJob};
-use gpulease::sim::replay::{self, Baseline, Fate, Figures, Run, Setup, Why, time_limit_of};
-use gpulease::wire;
+use gpulease::model::{Policy, Span, Time};
+use gpulease::sim::replay::{Baseline, Fate, Why, time_limit_of};
 use proptest::collection::vec;
 use proptest::strategy::Strategy;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 
+use crate::case::{Case, at};
+
 const FIFO: Option<Baseline> = Some(Baseline::Fifo);
 const EASY: Option<Baseline> = Some(Baseline::Easy);
 const ALL: [Option<Baseline>; 3] = [None, FIFO, EASY];
-
-/// On nodes `n0`, `n1`, ... of four GPUs and 64 CPUs, with a grace of 30 s and a checkpoint every 300 s.
-struct Case {
-    jobs: Vec<TracedJob>,
-    nodes: Vec<Node>,
-    outages: Vec<Outage>,
-}
-
-fn at(seconds: u64) -> Time {
-    Time(Span::secs(seconds).0)
-}
-
-impl Case {
-    fn new(nodes: usize, rows: &str) -> Case {
-        let text =
-            format!("name,submit,duration,gpus,nodes,time,priority,cpus,user\n{}", rows.replace(' ', "\n"));
-        let jobs = parse_trace(&decode(Path::new("file"), text.as_bytes()).unwrap()).unwrap().jobs;
-        let node = |n| wire::node_from(&simulated_node(&format!("n{n}"), "4xT4").unwrap()).unwrap();
-        Case { jobs, nodes: (0..nodes).map(node).collect(), outages: Vec::new() }
-    }
-
-    fn down(mut self, node: usize, from: u64, until: u64) -> Case {
-        self.outages.push(Outage { node, from: at(from), until: at(until) });
-        self
-    }
-
-    fn run_under(&self, policy: &Policy, baseline: Option<Baseline>) -> (Run, Figures) {
-        let Case { jobs, nodes, outages } = self;
-        let setup = Setup { jobs, nodes, outages, checkpoint: Span::secs(300), start_unix_ms: 1 << 40 };
-        let run = replay::run(setup, policy, baseline).unwrap();
-        let figures = Figures::of(setup, &run);
-        (run, figures)
-    }
-
-    fn run(&self, baseline: Option<Baseline>) -> (Run, Figures) {
-        self.run_under(&Policy::default(), baseline)
-    }
-
-    /// Such as `a 0-100, b 100-150 preempted`, by job.
-    fn story(&self, baseline: Option<Baseline>) -> String {
-        let mut stints = self.run(baseline).0.stints;
-        stints.sort_by_key(|stint| stint.job);
-        let told = stints.iter().map(|it| {
-            let why = if it.why == Why::Completed { "" } else { it.why.as_str() };
-            let [start, end] = [it.start, it.end].map(|time| time.0 / at(1).0);
-            format!("{} {start}-{end} {why}", self.jobs[it.job].name).trim_end().to_string()
-        });
-        told.collect::<Vec<_>>().join(", ")
-    }
-}
 
 #[test]
 fn easy_lets_a_job_pass_only_if_its_limit_ends_before_the_reservation() {

@@ -27,6 +27,7 @@ pub fn policy(policy: &api::Policy) -> Value {
         "users": users.collect::<Value>(), "time_zone": it.time_zone, "fair_share": it.fair_share,
         "half_life": seconds(it.half_life_ms), "ageing": seconds(it.ageing_ms), "min_run": seconds(it.min_run_ms),
         "max_preemptions": it.max_preemptions, "gather_depth": it.gather_depth, "lend_gathered": it.lend_gathered,
+        "favor_short": it.favor_short,
         "defragment": it.defragment, "cpus_per_gpu": it.cpu_milli_per_gpu.map(cpus),
         "topology": it.topology.map(|topology| topology.labels), "queues": each(&it.queues, queue),
         "classes": each(&it.classes, class), "windows": each(&it.windows, window),

@@ -21,7 +21,8 @@ use crate::model::{Name, limits};
 use crate::wire::{self, api, class_name, exact_name};
 
 const KEYS: &str = "default_grace, max_grace, max_priority, max_share, spread, time_zone, fair_share, half_life, \
-                    ageing, min_run, max_preemptions, gather_depth, lend_gathered, defragment, cpus_per_gpu, \
+                    ageing, favor_short, \
+                    min_run, max_preemptions, gather_depth, lend_gathered, defragment, cpus_per_gpu, \
                     topology, users, queues, classes, windows and reservations";
 
 /// Reads and checks a policy.
@@ -56,6 +57,7 @@ fn read(settings: &[Entry]) -> Result<api::Policy, FileError> {
             "min_run" => sharing.min_run_ms = Some(it.read(millis)?),
             "max_preemptions" => sharing.max_preemptions = Some(it.read(whole(0, u32::MAX))?),
             "gather_depth" => sharing.gather_depth = Some(it.read(whole(0, limits::GATHER_DEPTH))?),
+            "favor_short" | "favour_short" => sharing.favor_short = it.read(switch)?,
             "lend_gathered" => sharing.lend_gathered = it.read(switch)?,
             "defragment" => sharing.defragment = it.read(switch)?,
             "cpus_per_gpu" => sharing.cpu_milli_per_gpu = Some(it.read(amounts::cpus)?.0),

@@ -105,6 +105,7 @@ fn top(policy: &api::Policy, sharing: &api::Sharing) -> Vec<String> {
         ("min_run", span(sharing.min_run_ms)),
         ("max_preemptions", plain(sharing.max_preemptions)),
         ("gather_depth", plain(sharing.gather_depth)),
+        ("favor_short", plain(Some(sharing.favor_short))),
         ("lend_gathered", plain(Some(sharing.lend_gathered))),
         ("defragment", plain(Some(sharing.defragment))),
         ("cpus_per_gpu", plain(sharing.cpu_milli_per_gpu.map(MilliCpus))),

@@ -77,6 +77,8 @@ impl<'a> Line<'a> {
             grace_ms: self.span("grace").map(Span::as_millis),
             time_limit_ms: self.span("time").map(Span::as_millis),
             spread: self.flag("spread"),
+            queue: self.parse("queue"),
+            class: self.parse("class"),
         })
     }
 

@@ -6,6 +6,7 @@
 //! ```text
 //! node NAME[,NAME] gpus=N [model=T4,A10] [gpu-memory=16GiB] [cpus=N] [memory=SIZE] [uuids=A,B] [dry-run]
 //! policy KEY=VALUE...                    keys as in a policy file
+//! preview KEY=VALUE... | why LABEL       whom a policy would preempt; why a lease waits
 //! acquire LABEL [REQUEST] [no-wait] [id=KEY] [count=N]       the TTL is 1h unless given
 //!     [hold]                             a holder renews it from then on
 //!     [lose-answer | lose-batch]         the leader dies after, or before, the commit

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use gpulease::input::amounts;
 use gpulease::leader::{Answer, Call, Imported, Reply};
 use gpulease::model::{Caller, Holder, LeaseView, Role, Span, rely_for};
+use gpulease::schedule::preview;
 use gpulease::wire;
 
 use super::line::Line;
@@ -40,6 +41,15 @@ impl Session {
                 let ledger = &self.cluster.replica;
                 self.say(subject, &describe(ledger, ledger.lease(self.transcript.id_of(subject)).unwrap()));
             }
+            "why" => self.why(subject),
+            "preview" => {
+                for victim in preview(self.cluster.replica.clone(), line.policy(), 0) {
+                    self.say(
+                        "preview",
+                        &format!("lease {} after {}: {}", victim.lease, victim.after, victim.cause),
+                    );
+                }
+            }
             "check" => {
                 match self.cluster.replica.check(self.transcript.id_of(subject), line.parse("token").unwrap())
                 {
@@ -60,6 +70,18 @@ impl Session {
 
     fn say(&mut self, subject: &str, text: &str) {
         self.transcript.say(self.cluster.now, subject, text);
+    }
+
+    fn why(&mut self, subject: &str) {
+        let answer = self.cluster.call("ada", Call::Why(self.transcript.id_of(subject)));
+        let Some(Reply::Why(why)) = self.reply(subject, answer) else { return };
+        let mut lines = vec![why.view.reason.unwrap()];
+        lines.push(why.start_in.map_or("no estimate".into(), |span| format!("starts in {span}")));
+        lines.extend(
+            why.ruled_out.iter().map(|(constraint, nodes)| format!("{nodes} ruled out: {constraint}")),
+        );
+        lines.extend(why.first_ahead.iter().map(|id| format!("behind lease {id}")));
+        lines.iter().chain(&why.changes).for_each(|line| self.say(subject, line));
     }
 
     fn show_commits(&mut self) {
