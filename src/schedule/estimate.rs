@@ -1,9 +1,11 @@
 //! When a waiter will start, if everyone runs to their time limit and nobody else comes.
 
+use std::cell::Cell;
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::sync::Arc;
 
+use super::rights::{Ground, Taker};
 use super::{Obstacle, Planner, Seeker, gather};
 use crate::calendar;
 use crate::model::{Lease, LeaseId, Ppm, Room, Slice, Span, Time};
@@ -60,6 +62,12 @@ impl Planner {
         let seeker = Seeker { ignores_quotas: true, ..Seeker::of(ledger, lease) };
         let soonest = gather::plan(&seeker, &able, &[]).map(|claim| claim.due);
 
+        let alarm = Cell::new(Time::NEVER);
+        let taker = Taker::new(&seeker, Ground::Usual, &alarm);
+        let gone_by = |other: &Lease| {
+            let yields = taker.right_in_time(other).map(|(_, from)| from.max(ledger.now()) + other.grace);
+            other.ends_by().min(yields.unwrap_or(Time::NEVER))
+        };
         let holders = || {
             ledger
                 .nodes("")
@@ -74,7 +82,7 @@ impl Planner {
                 let is_in = |other: &Lease| rules.branch_of(other).path.contains(&queue);
                 ahead.retain(|other| is_in(other));
                 let held =
-                    holders().filter(|it| is_in(it)).map(|it| (it.ends_by(), Slice::total_gpus(it.slices())));
+                    holders().filter(|it| is_in(it)).map(|it| (gone_by(it), Slice::total_gpus(it.slices())));
                 in_turn(ledger.now(), rules.queue(&queue)?.queue.limit.amount(None), held, &ahead, lease)?
             }
             Some(Obstacle::Reserved(name)) if soonest.is_none() => {
@@ -93,7 +101,7 @@ impl Planner {
                 let held = able.iter().flat_map(|state| {
                     ledger
                         .holders(state)
-                        .map(|it| (it.ends_by(), Slice::total_gpus(it.slice_on(&state.node.name))))
+                        .map(|it| (gone_by(it), Slice::total_gpus(it.slice_on(&state.node.name))))
                 });
                 in_turn(ledger.now(), Ppm::of_gpus(gpus as u64), held, &ahead, lease)?
             }

@@ -1,12 +1,14 @@
 //! Answers "why does it wait?" by running the code that decides, without acting on the result.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::place::{obstacle_on, place};
-use super::{Obstacle, Planner, Seeker, explain, share, view};
+use super::rights::{Ground, Taker};
+use super::{Obstacle, Planner, Seeker, explain, guarantee, share, view};
 use crate::ledger::NodeState;
-use crate::model::{GpuNeed, Lease, Mib, MilliCpus, Request, Room, Shape, Why};
+use crate::model::{GpuNeed, Lease, Mib, MilliCpus, Request, Room, Shape, Time, Why};
 
 const MOST_NAMED: usize = 10;
 
@@ -32,7 +34,9 @@ impl Planner {
         self.spent += 64 + self.ledger.node_count() / 4;
         let obstacle = self.obstacle_of(lease, &lease.request).err();
         if let Some(obstacle) = &obstacle {
-            why.view.reason = Some(explain::of_waiter(&self.ledger, lease, obstacle));
+            let shield = obstacle.may_yield_to_a_claim().then(|| self.shield_against(lease)).flatten();
+            why.view.reason =
+                Some(explain::of_waiter(&self.ledger, lease, obstacle) + &shield.unwrap_or_default());
         }
         let (ahead, first) = self.ahead_of(lease, MOST_NAMED);
         (why.ahead, why.first_ahead) = (ahead as u64, first.iter().map(|it| it.id).collect());
@@ -53,6 +57,43 @@ impl Planner {
         }
         why.ruled_out = counts.into_iter().map(|((_, constraint), nodes)| (constraint, nodes)).collect();
         why
+    }
+
+    /// What keeps it from preempting work that is weaker, or that borrows its guarantee.
+    fn shield_against(&self, lease: &Lease) -> Option<String> {
+        let (ledger, alarm) = (&self.ledger, Cell::new(Time::NEVER));
+        let (rules, sharing, seeker) = (ledger.rules(), &ledger.policy().sharing, Seeker::of(ledger, lease));
+        let taker = Taker { owed: guarantee::owed(&seeker), ..Taker::new(&seeker, Ground::Usual, &alarm) };
+        let able = ledger.nodes("").filter(|it| Room::of(&it.node).can_fit(&it.node, &seeker.shape));
+        let running = able.flat_map(|state| ledger.holders(state)).filter(|it| it.is_running());
+        let shields = running.filter(|other| taker.right(other).is_none()).filter_map(|other| {
+            let (id, queue) = (other.id, &rules.branch_of(other).name);
+            Some(match taker.right_in_time(other) {
+                Some((_, from)) => {
+                    let left = explain::rounded(from - ledger.now());
+                    (
+                        from,
+                        format!(
+                            "; it may preempt lease {id} in {left}, after min_run of {}",
+                            sharing.min_run
+                        ),
+                    )
+                }
+                None if rules.strength_of(other) >= seeker.strength => return None,
+                None if !rules.is_preemptible(&other.request) => {
+                    (Time::NEVER, format!("; lease {id} is weaker, and its class cannot be preempted"))
+                }
+                None if !ledger.can_yield(&other.request, other.job.as_deref()) => {
+                    (Time::NEVER, format!("; lease {id} is weaker, and has reached max_preemptions"))
+                }
+                None if !taker.may_take([&**other].into_iter()) => (
+                    Time::NEVER,
+                    format!("; lease {id} is weaker, and a guarantee of queue {queue} or above holds it"),
+                ),
+                None => return None,
+            })
+        });
+        shields.min_by_key(|(from, _)| *from).map(|(_, text)| text)
     }
 
     /// What a pass would find for `lease`, had it asked for `request`.

@@ -1,7 +1,7 @@
 //! The simulator's engine and baselines, on traces that can be checked by hand.
 
-use gpulease::model::{Policy, Span, Time};
-use gpulease::sim::replay::{Baseline, Fate, Why, time_limit_of};
+use gpulease::model::{Policy, Span};
+use gpulease::sim::replay::{Baseline, Fate, Run, Why, time_limit_of};
 use proptest::collection::vec;
 use proptest::strategy::Strategy;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
