@@ -14,18 +14,33 @@ use crate::model::{Lease, LeaseId, Ppm, Room, Slice, Span, Time};
 const MOST_AHEAD: usize = 20_000;
 
 impl Planner {
-    /// How many waiters are tried before `lease`, and the first `most` of them.
+    /// How many waiters that could take the same room are tried before `lease`, and the first `most` of them.
     pub(super) fn ahead_of(&mut self, lease: &Arc<Lease>, most: usize) -> (usize, Vec<Arc<Lease>>) {
         let (own, ledger) = (self.place_of(lease), &self.ledger);
         let mut place_of = |lease: &Lease, since| self.order.place_of(&Seeker::of(ledger, lease), since);
+        let is_rival = |other: &Lease| {
+            let (ours, theirs) = (&lease.request.shape, &other.request.shape);
+            let has_same_gpus = match (ours.gpus.devices(), theirs.gpus.devices()) {
+                (0, _) | (_, 0) => ours.gpus == theirs.gpus,
+                _ => ledger
+                    .pool()
+                    .iter()
+                    .any(|(model, _)| ours.accepts_model(model) && theirs.accepts_model(model)),
+            };
+            has_same_gpus && ours.node.as_ref().zip(theirs.node.as_ref()).is_none_or(|(a, b)| a == b)
+        };
         // Room that is claimed or gathered is not to be had, wherever its waiter stands.
         let claimants = self
             .waiters
             .heads()
             .filter(|(it, _)| it.id != lease.id && it.claim().or(it.gathering()).is_some());
-        let mut first: Vec<_> = claimants.map(|(it, _)| it.clone()).collect();
-        let mut lines: Vec<_> =
-            self.waiters.lines().map(|((head, since), all)| (place_of(head, since), all)).collect();
+        let mut first: Vec<_> = claimants.filter(|(it, _)| is_rival(it)).map(|(it, _)| it.clone()).collect();
+        let mut lines: Vec<_> = self
+            .waiters
+            .lines()
+            .filter(|((head, _), _)| is_rival(head))
+            .map(|((head, since), all)| (place_of(head, since), all))
+            .collect();
         lines.retain(|(place, _)| *place < own);
         lines.sort_by(|a, b| a.0.cmp(&b.0));
         let mut count = first.len();
@@ -92,11 +107,6 @@ impl Planner {
             Some(obstacle) if !obstacle.is_room() => return None,
             _ if shape.gpus.devices() == 0 => ledger.now(),
             _ => {
-                ahead.retain(|other| {
-                    able.first().is_some_and(|it| {
-                        it.node.gpus.iter().any(|gpu| other.request.shape.accepts(&gpu.kind))
-                    })
-                });
                 let gpus = able.iter().flat_map(|it| &it.node.gpus).filter(|gpu| gpu.fault.is_none()).count();
                 let held = able.iter().flat_map(|state| {
                     ledger

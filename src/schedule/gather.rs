@@ -78,8 +78,9 @@ impl Gatherer {
         if is_in_time || Some(self.id) == seeker.id() {
             return Some(Way::InTime);
         }
-        // A claim for certain was made with this one in view.
-        if !seeker.claimed().is_empty() || self.yields_to(seeker, seeker.strength) {
+        // A claim for certain was made with this one in view, and no GPU stands idle for CPU-only work.
+        let is_for_cpus = self.lease.request.shape.gpus.devices() == 0 && seeker.shape.gpus.devices() > 0;
+        if is_for_cpus || !seeker.claimed().is_empty() || self.yields_to(seeker, seeker.strength) {
             return Some(Way::ByRight);
         }
         let is_restartable = seeker.shape.run_as.is_some()

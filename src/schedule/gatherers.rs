@@ -67,7 +67,11 @@ impl Planner {
             };
             let shape = &lease.request.shape;
             let is_at_stake = |slice: &Slice| {
-                let competes = !slice.gpus.is_empty() || shape.cpus.0 + shape.memory.0 > 0;
+                let competes = if slice.gpus.is_empty() {
+                    shape.cpus.0 + shape.memory.0 > 0
+                } else {
+                    shape.gpus.devices() > 0
+                };
                 competes
                     && self
                         .ledger

@@ -20,7 +20,7 @@ fn when_priorities_swap_each_job_is_preempted_once_and_after_its_minimum_run() {
     let rows = "n1,0,30000,2,,,,,night fill,0,21400,2,,,,,night n2,21300,5000,2,,,,,night d1,21400,1000,2,,,,,day d2,21500,1000,2,,,,,day";
     tells(
         Case::new(1, rows).under(&day_and_night()).starting("2027-03-28T01:00+01:00"),
-        "n1 0-21630 preempted, n1 22630-31330, fill 0-21400, n2 21400-22030 preempted, n2 23030-27430, d1 21630-22630, d2 22030-23030",
+        "n1 0-21630 preempted, n1 22630-31030, fill 0-21400, n2 21400-22030 preempted, n2 23030-27430, d1 21630-22630, d2 22030-23030",
     );
 }
 

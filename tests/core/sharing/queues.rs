@@ -31,12 +31,12 @@ fn an_owner_gets_its_guarantee_and_then_preemption_stops() {
 
 #[test]
 fn no_priority_takes_from_a_queue_within_its_guarantee() {
-    let case =
-        Case::new(1, "own,0,100,2,,,,,a extra,0,100,2,,,,,a urgent,10,20,4,,,100,,b half,10,20,2,,,100,,b");
-    tells(
-        case.under(&queues(&[("a", "guarantee = 2")])),
-        "own 0-100, extra 0-40 preempted, extra 120-220, urgent 100-120, half 40-60",
-    );
+    let case = |gpus| {
+        let rows = format!("own,0,100,2,,,,,a extra,0,100,2,,,,,a urgent,10,20,{gpus},,,100,,b");
+        Case::new(1, &rows).under(&queues(&[("a", "guarantee = 2")]))
+    };
+    tells(case(2), "own 0-100, extra 0-40 preempted, extra 60-160, urgent 40-60");
+    tells(case(4), "own 0-100, extra 0-100, urgent 100-120");
 }
 
 #[test]
