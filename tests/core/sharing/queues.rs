@@ -152,3 +152,9 @@ fn work_that_cannot_be_preempted_does_not_borrow_a_guarantee() {
     let rows = "s1,0,100,1,,,,,b,inference s2,0,100,1,,,,,b,inference owner,10,10,3,,,,,a";
     tells(Case::new(1, rows).under(&policy), "s1 0-100, s2 100-200, owner 10-20");
 }
+
+#[test]
+fn the_simulators_default_policy_is_the_file_that_the_manual_names() {
+    let file = include_str!("../../../examples/simulator/equal-shares.toml");
+    assert_eq!(crate::case::policy(file), gpulease::model::Policy::equal_shares());
+}
