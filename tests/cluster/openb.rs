@@ -1,13 +1,12 @@
 //! Alibaba's openb trace through a live cluster and `sim pack`. `docs/benchmarks.md` says where to get it.
 
 use std::collections::BTreeMap;
-use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use nix::sys::signal::Signal;
 use serde_json::Value;
 
-use crate::harness::{Cluster, Run, gpulease};
+use crate::harness::{Cluster, Run, gpulease, skip};
 
 fn rows(file: &Path) -> BTreeMap<String, BTreeMap<String, String>> {
     let mut reader = csv::Reader::from_path(file).unwrap();
@@ -21,8 +20,7 @@ fn files() -> Option<(PathBuf, PathBuf)> {
     let dir = std::env::var_os("OPENB_DIR").map_or(beside, PathBuf::from);
     let pod_file = dir.join("openb_pod_list_default.csv");
     if !pod_file.exists() {
-        // Written past the test harness, which would hide it.
-        writeln!(std::io::stderr(), "skipped: no openb trace in {}; set OPENB_DIR", dir.display()).unwrap();
+        skip(&format!("no openb trace in {}; set OPENB_DIR", dir.display()));
         return None;
     }
     Some((dir.join("openb_node_list_gpu_node.csv"), pod_file))
