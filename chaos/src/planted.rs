@@ -33,6 +33,7 @@ pub const IN_SIMULATION: &[&str] = &[
     "count-from-answer",
     "accept-stale-batch",
     "no-margin",
+    "no-shield",
 ];
 
 pub const IN_SIMULATED_AGENTS: &[&str] = &["reopen-at-once", "old-stamp", "no-fence"];

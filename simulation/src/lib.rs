@@ -2,15 +2,17 @@
 //!
 //! `world` runs them on simulated clocks, messages and disks, and reports what happens as facts.
 //! `check` judges the facts, and knows nothing of gpulease. `jobs` does the same for agents.
-//! A seed decides everything in a run.
+//! `admin` puts half of the runs under a policy. A seed decides everything in a run.
 //!
 //! Left out: openraft, sled, gRPC and TLS, which the chaos tests cover on real processes.
 
+mod admin;
 pub mod check;
 pub mod fuzz;
 pub mod jobs;
 mod rng;
 mod totals;
+mod witness;
 mod world;
 
 pub use rng::Rng;

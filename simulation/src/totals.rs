@@ -39,6 +39,17 @@ totals! {
     doubtful_writes,
     faults,
     restores,
+    gathers,
+    backfills,
+    loans_recalled,
+    seeds_with_a_policy,
+    reclaims,
+    reserves_taken_back,
+    defragmentations,
+    limits_reached,
+    windows_closed,
+    evictions_for_reservations,
+    busy_queues_removed,
 }
 
 impl Totals {
@@ -50,8 +61,19 @@ impl Totals {
             ("expiries", self.expiries, 1),
             ("elections", self.elections, 2),
         ];
-        let lacking =
-            least_per_two_seeds.into_iter().filter(|(_, seen, least)| *seen < self.seeds / 2 * least);
+        let once_in_ten_policies = [
+            ("gathers", self.gathers),
+            ("backfills", self.backfills),
+            ("reclaims", self.reclaims),
+            ("reserves taken back", self.reserves_taken_back),
+            ("limits reached", self.limits_reached),
+            ("windows closed", self.windows_closed),
+            ("evictions for reservations", self.evictions_for_reservations),
+            ("busy queues removed", self.busy_queues_removed),
+        ];
+        let usual = least_per_two_seeds.map(|(name, seen, least)| (name, seen, self.seeds / 2 * least));
+        let by_policy = once_in_ten_policies.map(|(name, seen)| (name, seen, self.seeds_with_a_policy / 10));
+        let lacking = usual.into_iter().chain(by_policy).filter(|(_, seen, least)| seen < least);
         lacking.map(|(name, ..)| name).collect()
     }
 }

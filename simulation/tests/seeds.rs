@@ -55,6 +55,7 @@ fn each_planted_bug_is_caught_by_an_independent_checker() {
         ("accept-stale-batch", "cut-short"),
         ("ignore-grace", "over-commit"),
         ("no-margin", "over-commit"),
+        ("no-shield", "guarantee"),
     ];
     let in_agents =
         [("reopen-at-once", "over-commit"), ("old-stamp", "ran-twice"), ("no-fence", "ran-twice")];

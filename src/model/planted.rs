@@ -55,6 +55,8 @@ bugs! {
     OldStamp = "old-stamp",
     /// An agent lets a fenced job run on without renewals.
     NoFence = "no-fence",
+    /// A guarantee shields nobody from the claims of other queues.
+    NoShield = "no-shield",
 }
 
 impl Bug {

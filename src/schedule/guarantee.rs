@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 
 use super::Seeker;
 use crate::ledger::Ledger;
+use crate::model::planted::Bug;
 use crate::model::{Branch, Gpus, Lease, Name, Party, Quota};
 
 /// Whether one entry of `quota` counts all of `more`, and holds them beside `used`.
@@ -66,7 +67,7 @@ pub fn reclaims(seeker: &Seeker<'_>, owed: Owed, other: &Lease) -> bool {
 /// Whether `seeker` may take all of `others` together, as far as their guarantees go.
 pub fn may_take<'a>(seeker: &Seeker<'_>, others: impl Iterator<Item = &'a Lease>) -> bool {
     let (ledger, rules) = (seeker.ledger, seeker.ledger.rules());
-    if !rules.has_guarantees {
+    if !rules.has_guarantees || Bug::NoShield.is_planted() {
         return true;
     }
     let mut losses: BTreeMap<&Name, (&Quota, Vec<Gpus>)> = BTreeMap::new();

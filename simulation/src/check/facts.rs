@@ -1,5 +1,7 @@
 //! What the checkers are told. Times are real, in microseconds.
 
+use super::Rules;
+
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Moment {
     pub real: u64,
@@ -15,6 +17,13 @@ pub enum Resource {
     Gpu { node: usize, index: u32 },
 }
 
+impl Resource {
+    pub fn node(self) -> usize {
+        let (Resource::Cpu { node } | Resource::Gpu { node, .. }) = self;
+        node
+    }
+}
+
 /// An amount of a resource: millionths of a GPU, or thousandths of a CPU.
 pub type Part = (Resource, u64);
 
@@ -27,8 +36,11 @@ pub struct Need {
     pub cpu: u64,
 }
 
-#[derive(Clone, Copy, Debug, Hash)]
+#[derive(Clone, Debug, Hash)]
 pub struct Terms {
+    pub user: String,
+    pub queue: Option<String>,
+    pub class: Option<String>,
     pub need: Need,
     pub priority: u32,
     pub ttl: u64,
@@ -48,12 +60,23 @@ pub enum Fact {
     Fleet(Vec<Part>),
 
     // What committed. `decided` is when the leader proposed it.
+    /// The leader's wall clock, in milliseconds, for the facts that follow.
+    Wall(u64),
+    Policy(Box<Rules>),
     Submitted {
         lease: u64,
         request: u64,
         terms: Terms,
         decided: u64,
     },
+    /// It keeps this room as the holders end.
+    Gathers { lease: u64, parts: Vec<Part> },
+    /// It is promised this room, and takes the room or the claims of `from`. Their facts follow.
+    Claimed { lease: u64, parts: Vec<Part>, from: Vec<u64>, decided: u64 },
+    /// It has lost what it gathered or claimed, or it is a job that is requeued.
+    Waits { lease: u64, was_preempted: bool },
+    /// It must make way for a reservation. Its notice follows.
+    Cleared { lease: u64 },
     Granted {
         lease: u64,
         token: u64,
@@ -103,6 +126,8 @@ pub enum Fact {
         applied: usize,
         digest: u64,
     },
+    /// Long after the last fault nothing runs, and these wait for room alone.
+    Stalled { ready: Vec<u64> },
     /// The run is over: by itself, or because it went on too long after the last fault.
     Finished {
         is_quiet: bool,

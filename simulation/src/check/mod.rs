@@ -1,18 +1,25 @@
 //! The checkers. They see only [`Fact`]s, and share no code or type with gpulease.
 
 mod answers;
+mod books;
+mod coverage;
 mod facts;
+mod policy;
 mod progress;
 mod replicas;
 mod room;
+mod rules;
 mod terms;
 
 use std::collections::BTreeMap;
 
 pub use facts::{Ending, Fact, Moment, Need, Part, Resource, Terms};
+pub use rules::{Class, Queue, Reservation, Rules};
+
+use crate::Totals;
 
 /// Every name that a finding can have. The last two are gpulease's own alarms.
-pub const CHECKERS: [&str; 12] = [
+pub const CHECKERS: [&str; 16] = [
     "ran-twice",
     "job-order",
     "over-commit",
@@ -21,6 +28,10 @@ pub const CHECKERS: [&str; 12] = [
     "request-id",
     "cut-short",
     "overstay",
+    "limit",
+    "protected",
+    "guarantee",
+    "no-right",
     "progress",
     "replicas",
     "audit",
@@ -46,19 +57,36 @@ pub struct Checkers {
     room: room::Believed,
     answers: answers::Answers,
     terms: terms::Deadlines,
-    progress: progress::Progress,
+    scheduling: Scheduling,
     replicas: replicas::Replicas,
     pub findings: Findings,
 }
 
 impl Checkers {
-    pub fn observe(&mut self, at: Moment, fact: &Fact) {
+    pub fn observe(&mut self, at: Moment, fact: &Fact, totals: &mut Totals) {
         let mut report = |checker, complaint| self.findings.add(checker, at, complaint);
         self.room.observe(fact, &mut report);
         self.answers.observe(fact, &mut report);
         self.terms.observe(at, fact, &mut report);
-        self.progress.observe(at, fact, &mut report);
         self.replicas.observe(fact, &mut report);
+        self.scheduling.observe(at, fact, &mut self.findings, totals);
+    }
+}
+
+/// The checkers of who gets room, which judge jobs as well as leases.
+#[derive(Default)]
+pub struct Scheduling {
+    books: books::Books,
+    progress: progress::Progress,
+}
+
+impl Scheduling {
+    pub fn observe(&mut self, at: Moment, fact: &Fact, findings: &mut Findings, totals: &mut Totals) {
+        let mut report = |checker, complaint| findings.add(checker, at, complaint);
+        policy::observe(&self.books, fact, &mut report);
+        coverage::count(&self.books, fact, totals);
+        self.books.observe(fact);
+        self.progress.observe(at, &self.books, fact, &mut report);
     }
 }
 

@@ -1,75 +1,91 @@
 //! `progress`: a waiter that could have room gets it, and after the last fault all goes quiet.
 
-use std::collections::{BTreeMap, BTreeSet};
-
-use super::{Fact, Moment, Part, Report, Resource, Terms};
+use super::books::{Books, Entry, Phase};
+use super::{Fact, Moment, Part, Report, Resource, Rules};
 
 /// The steady time for which a waiter may be overlooked.
 const PATIENCE: u64 = 100_000;
 
 #[derive(Default)]
 pub struct Progress {
-    fleet: Vec<Part>,
-    waiting: BTreeMap<u64, Terms>,
-    /// Priority and parts.
-    held: BTreeMap<u64, (u32, Vec<Part>)>,
-    under_notice: BTreeSet<u64>,
     /// A waiter that should be moving, and since when.
     overlooked: Option<(u64, Moment)>,
 }
 
 impl Progress {
-    pub(super) fn observe(&mut self, at: Moment, fact: &Fact, report: &mut impl Report) {
+    pub(super) fn observe(&mut self, at: Moment, books: &Books, fact: &Fact, report: &mut impl Report) {
         if let Some((lease, since)) = self.overlooked
             && at.steady - since.steady > PATIENCE * (1 + at.interruptions - since.interruptions)
         {
             report("progress", format!("lease {lease} still waits, though it could have room"));
         }
         match fact {
-            Fact::Fleet(parts) => self.fleet.clone_from(parts),
-            Fact::Submitted { lease, terms, .. } => _ = self.waiting.insert(*lease, *terms),
-            Fact::Granted { lease, parts, .. } => {
-                self.held.extend(
-                    self.waiting.remove(lease).map(|terms| (*lease, (terms.priority, parts.clone()))),
-                );
-            }
-            Fact::Notice { lease, .. } => _ = self.under_notice.insert(*lease),
-            Fact::Ended { lease, .. } => {
-                self.waiting.remove(lease);
-                self.held.remove(lease);
-                self.under_notice.remove(lease);
-            }
             Fact::Settled => {
                 // While a lease is under notice, room may rightly be kept idle for a claim.
-                let able = self
-                    .waiting
-                    .iter()
-                    .find(|(_, terms)| self.under_notice.is_empty() && self.could_fit(terms));
+                let is_calm = books.live.values().all(|entry| entry.phase != Phase::Leaving);
+                let able = books.live.iter().find(|(id, it)| is_calm && !it.is_held() && could_fit(books, **id));
                 let since = |lease| self.overlooked.filter(|known| known.0 == lease).unwrap_or((lease, at));
                 self.overlooked = able.map(|(&lease, _)| since(lease));
             }
-            Fact::Finished { is_quiet } if !is_quiet || !self.waiting.is_empty() || !self.held.is_empty() => {
-                let left: Vec<_> = self.waiting.keys().chain(self.held.keys()).collect();
+            Fact::Stalled { ready } => {
+                for lease in ready.iter().filter(|id| !books.is_held_back(&books.live[id], |_| false)) {
+                    report("progress", format!("lease {lease} waits in an idle cluster"));
+                }
+            }
+            Fact::Finished { is_quiet } if !is_quiet || !books.live.is_empty() => {
+                let left: Vec<_> = books.live.keys().collect();
                 report("progress", format!("the cluster has not gone quiet; leases {left:?} are left"));
             }
             _ => {}
         }
     }
+}
 
-    /// Whether it would fit once all weaker leases were preempted.
-    fn could_fit(&self, Terms { need, priority, .. }: &Terms) -> bool {
-        let has_left = |&(resource, capacity): &Part, wanted: u64| {
-            let staying = self.held.values().filter(|held| held.0 >= *priority).flat_map(|held| &held.1);
-            staying.filter(|part| part.0 == resource).map(|part| part.1).sum::<u64>() + wanted <= capacity
-        };
-        let usable_gpus = |at: usize| {
-            let here =
-                self.fleet.iter().filter(|part| matches!(part.0, Resource::Gpu { node, .. } if node == at));
-            here.filter(|gpu| has_left(gpu, need.of_each_gpu)).count()
-        };
-        let able = self.fleet.iter().filter(|part| {
-            matches!(part.0, Resource::Cpu { node } if has_left(part, need.cpu) && usable_gpus(node) >= need.gpus)
-        });
-        able.count() >= need.nodes
+/// Whether the waiter would fit once all who must yield to it had, beside the room that others may gather.
+fn could_fit(books: &Books, lease: u64) -> bool {
+    let (rules, waiter) = (&books.rules, &books.live[&lease]);
+    if books.is_held_back(waiter, Entry::is_staying) || is_behind_a_limit(books, waiter) {
+        return false;
     }
+    let waiters = || books.live.iter().filter(|(_, entry)| !entry.is_held());
+    // Without a policy the order is plain, and nobody's gathering keeps out the first or the stronger.
+    let is_plain = *rules == Rules::default();
+    let is_first = waiters().all(|(id, it)| (it.terms.priority, lease) <= (waiter.terms.priority, *id));
+    let is_in_the_way = |other: &Entry| match other.phase {
+        Phase::Gathering => !is_plain || !is_first && other.terms.priority >= waiter.terms.priority,
+        _ => !must_yield(books, other, waiter),
+    };
+    let others = books.live.iter().filter(|(id, other)| **id != lease && is_in_the_way(other));
+    let taken: Vec<_> = others.flat_map(|(_, other)| &other.parts).collect();
+
+    let need = waiter.terms.need;
+    let has_left = |&(resource, capacity): &Part, wanted: u64| {
+        capacity.saturating_sub(taken.iter().filter(|part| part.0 == resource).map(|part| part.1).sum()) >= wanted
+    };
+    let usable_gpus = |at: usize| {
+        let here = books.fleet.iter().filter(|part| matches!(part.0, Resource::Gpu { node, .. } if node == at));
+        here.filter(|gpu| has_left(gpu, need.of_each_gpu)).count()
+    };
+    let able = books.fleet.iter().filter(|part| {
+        matches!(part.0, Resource::Cpu { node } if has_left(part, need.cpu) && usable_gpus(node) >= need.gpus)
+            && rules.closed_to(&waiter.terms, part.0.node()).is_none()
+    });
+    able.count() >= need.nodes
+}
+
+/// Where that is certain. A minimum run time, ageing, a reserve or a guarantee leaves it in doubt.
+fn must_yield(books: &Books, holder: &Entry, waiter: &Entry) -> bool {
+    let rules = &books.rules;
+    (rules.min_run == 0 && !rules.ages && books.can_yield(holder) && rules.class(&holder.terms).reserve == 0)
+        && rules.apart(&holder.terms, &waiter.terms).iter().all(|(_, queue)| queue.guarantee == 0)
+        && rules.strength(&holder.terms) < rules.strength(&waiter.terms)
+}
+
+/// Whether another waits for more of a limit that they share, which it may then have first.
+fn is_behind_a_limit(books: &Books, waiter: &Entry) -> bool {
+    books.rules.path(&waiter.terms).any(|(name, queue)| {
+        let mut waiters = books.live.values().filter(|it| !it.is_held() && books.rules.is_in(&it.terms, name));
+        let left = |limit: u64| limit.saturating_sub(books.staying_in(name));
+        queue.limit.is_some_and(|limit| waiters.any(|it| (left(limit) + 1..=limit).contains(&it.gpus())))
+    })
 }

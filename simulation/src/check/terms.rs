@@ -36,11 +36,12 @@ struct Term {
     committed: Moment,
 }
 
-impl Term {
-    fn is_cut_short(&self, decided: u64) -> bool {
-        (decided.saturating_sub(self.decided) + ROUNDING) * 101 < self.length * 100
-    }
+/// Whether less than `length` lies between two decisions, even by a clock that is fast.
+pub(super) fn is_cut_short(started: u64, length: u64, ended: u64) -> bool {
+    (ended.saturating_sub(started) + ROUNDING) * 101 < length * 100
+}
 
+impl Term {
     fn is_overstayed(&self, at: Moment) -> bool {
         let interruptions = at.interruptions - self.committed.interruptions;
         at.steady - self.committed.steady
@@ -52,9 +53,9 @@ impl Deadlines {
     pub(super) fn observe(&mut self, at: Moment, fact: &Fact, report: &mut impl Report) {
         let term = |name, length, decided| Term { name, length, decided, committed: at };
         match *fact {
-            Fact::Submitted { lease, terms, decided, .. } => {
+            Fact::Submitted { lease, ref terms, decided, .. } => {
                 let ttl = term("TTL", terms.ttl, decided);
-                self.live.insert(lease, Running { terms, ttl, time_limit: None, grace: None });
+                self.live.insert(lease, Running { terms: terms.clone(), ttl, time_limit: None, grace: None });
             }
             Fact::Granted { lease, decided, .. } | Fact::Renewed { lease, decided } => {
                 let Some(running) = self.checked(at, lease, report) else { return };
@@ -76,7 +77,7 @@ impl Deadlines {
                     Ending::Expired => Some(running.ttl),
                     Ending::Evicted => running.grace.or(Some(term("grace", running.terms.grace, decided))),
                 };
-                if let Some(term) = ended.filter(|term| term.is_cut_short(decided)) {
+                if let Some(term) = ended.filter(|term| is_cut_short(term.decided, term.length, decided)) {
                     let (had, of) = (seconds(decided.saturating_sub(term.decided)), seconds(term.length));
                     report("cut-short", format!("lease {lease} had {had} of its {} of {of}", term.name));
                 }

@@ -15,9 +15,10 @@ use gpulease::model::{
 };
 use gpulease::wire::{self, api};
 
-use crate::check::Findings;
+use crate::admin::{self, Admin, USERS};
+use crate::check::{Fact, Findings, Moment, Resource, Scheduling};
 use crate::rng::Digest;
-use crate::{Rng, Run, Totals};
+use crate::{Rng, Run, Totals, witness};
 use check::{Promise, Records};
 use node::{Launch, Machine};
 
@@ -45,17 +46,22 @@ struct World {
     /// By when they arrive, with the node that they are from or for.
     in_flight: BTreeMap<(u64, u64), (usize, Message)>,
     sent: u64,
+    admin: Admin,
     records: Records,
+    scheduling: Scheduling,
     totals: Totals,
 }
 
 /// With `trace`, prints every event.
 pub fn simulate(seed: u64, trace: bool) -> Run {
     let mut rng = Rng::new(seed);
-    let machines = (0..rng.within(2..4)).map(|number| Machine::new(number, &mut rng)).collect();
-    let (ledger, totals) = (Ledger::default(), Totals { seeds: 1, ..Totals::default() });
+    let nodes = rng.within(2..4);
+    let machines: Vec<_> = (0..nodes).map(|number| Machine::new(number, &mut rng)).collect();
+    let admin = Admin::new(seed, machines.iter().map(Machine::name).collect(), 2 * nodes, STORM_ENDS, &mut rng);
+    let totals = Totals { seeds: 1, seeds_with_a_policy: admin.has_policy.into(), ..Totals::default() };
+    let ledger = Ledger::default();
     let leader = Leader::new(ledger.clone(), Time(0));
-    let (in_flight, records) = Default::default();
+    let (in_flight, records, scheduling) = Default::default();
     let mut world = World {
         rng,
         now: 0,
@@ -65,9 +71,13 @@ pub fn simulate(seed: u64, trace: bool) -> Run {
         machines,
         in_flight,
         sent: 0,
+        admin,
         records,
+        scheduling,
         totals,
     };
+    let gpus = (0..nodes as usize).flat_map(|node| [0, 1].map(|index| Resource::Gpu { node, index }));
+    world.tell(Fact::Fleet(gpus.map(|gpu| (gpu, 1_000_000)).collect()));
     world.elect();
     let mut digest = Digest::default();
     let is_done =
@@ -105,6 +115,9 @@ impl World {
         if self.is_stormy() {
             self.disturb();
         }
+        if self.now.is_multiple_of(1_000 * MS) {
+            self.administer();
+        }
         while let Some(arrived) = self.in_flight.first_entry().filter(|it| it.key().0 <= self.now) {
             match arrived.remove() {
                 (node, Message::Report { sent, report }) if self.now >= self.leaderless_until => {
@@ -133,14 +146,29 @@ impl World {
         }
     }
 
+    fn administer(&mut self) {
+        let (fact, change) = self.admin.act(self.now, &self.ledger, &mut self.rng);
+        fact.into_iter().for_each(|fact| self.tell(fact));
+        let lacks_one = self.admin.has_policy && self.is_stormy() && self.ledger.policy().sharing.queues.is_empty();
+        if let Some(policy) = change.or_else(|| lacks_one.then(|| self.admin.policy(&mut self.rng))) {
+            self.leader.submit(admin(), Call::SetPolicy(policy), None);
+        }
+    }
+
+    fn tell(&mut self, fact: Fact) {
+        let at = Moment { real: self.now, ..Moment::default() };
+        self.scheduling.observe(at, &fact, &mut self.records.findings, &mut self.totals);
+    }
+
     fn disturb(&mut self) {
         if self.rng.per_mille(30) && self.now > 1_000 * MS {
-            let job = self.random_job();
-            self.leader.submit(
-                admin(),
-                Call::Submit(Box::new(wire::job_from(&admin(), &job).expect("valid"))),
-                None,
-            );
+            let (user, job) = (self.rng.index(USERS), self.random_job());
+            let caller = Caller { user: admin::user(user), ..admin() };
+            let mut job = wire::job_from(&caller, &job).expect("valid");
+            if self.admin.has_policy {
+                (job.ask.request.queue, job.ask.request.class) = Admin::choices(user, &mut self.rng);
+            }
+            self.leader.submit(caller, Call::Submit(Box::new(job)), None);
         }
         if self.rng.per_mille(2) {
             let id = self.rng.within(0..self.ledger.last_lease_id() + 1) + 1;
@@ -193,9 +221,14 @@ impl World {
 
     fn commit(&mut self) -> Effects {
         let mut effects = Effects::default();
-        let Some(batch) = self.leader.step(Time(self.now), 0) else { return effects };
+        let Some(batch) = self.leader.step(Time(self.now), self.admin.wall(self.now)) else { return effects };
         let dies = self.is_stormy() && self.rng.per_mille(15);
         let is_applied = !dies || self.rng.percent(50);
+        if is_applied {
+            let facts = witness::testify(self.ledger.clone(), &batch, self.now, &mut self.totals);
+            // A job may also wait for another, or for a node, so `progress` judges only a stalled cluster.
+            facts.into_iter().filter(|fact| !matches!(fact, Fact::Settled)).for_each(|fact| self.tell(fact));
+        }
         let refused =
             is_applied.then(|| self.ledger.apply(&Proposal::Batch(batch), &mut effects).err()).flatten();
         for mistake in self.leader.take_mistakes().into_iter().chain(refused) {
@@ -235,13 +268,11 @@ impl World {
                     .submitted(lease.id, Promise { runs_once, nodes, after, throttle: job.throttle() });
             }
             let was_held = before.as_ref().is_some_and(|it| it.held().is_some());
-            self.totals.grants += u64::from(lease.held().is_some() && !was_held);
             if lease.held().is_some() && !was_held {
                 self.records.granted(lease.id);
             } else if was_held && lease.held().is_none() {
                 self.records.released(lease.id);
                 let why = job.past.last().map(ToString::to_string).unwrap_or_default();
-                self.totals.preemptions += u64::from(why.contains("preempted"));
                 self.totals.expiries += u64::from(why.contains("lost") || why.contains("fenced"));
             }
             lease

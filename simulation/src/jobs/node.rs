@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use gpulease::ledger::Ledger;
-use gpulease::model::{Agent, Ending, EndingKind, Node, Report, Span, Step, Steward, Time, Token, Want};
+use gpulease::model::{Agent, Ending, EndingKind, Name, Node, Report, Span, Step, Steward, Time, Token, Want};
 use gpulease::wire;
 
 use super::check::{Process, Records};
@@ -66,6 +66,10 @@ impl Machine {
             shims: BTreeMap::new(),
             endings: BTreeMap::new(),
         }
+    }
+
+    pub fn name(&self) -> Name {
+        self.node.name.clone()
     }
 
     pub fn is_idle(&self) -> bool {

@@ -9,9 +9,10 @@ use gpulease::model::{
 
 use super::clock::Clock;
 use super::stage::{Event, Stage};
-use super::workload::{Fleet, parts_of};
 use super::{MS, coordinator};
+use crate::admin::{self, Admin, USERS};
 use crate::check::Fact;
+use crate::witness::parts_of;
 
 /// How long a call may go unanswered before it is sent to another coordinator.
 const TIMEOUT: u64 = 120 * MS;
@@ -59,7 +60,6 @@ pub struct Client {
     id: usize,
     caller: Caller,
     clock: Clock,
-    fleet: Fleet,
     members: usize,
     target: usize,
     request: u64,
@@ -72,13 +72,12 @@ pub struct Client {
 }
 
 impl Client {
-    pub fn new(id: usize, members: usize, fleet: Fleet, stage: &mut Stage) -> Client {
+    pub fn new(id: usize, members: usize, stage: &mut Stage) -> Client {
         stage.after(0..500 * MS, Event::Client(id, Input::Timer));
         Client {
             id,
-            caller: Caller { user: format!("user-{}", id % 3).as_str().into(), role: Role::User },
+            caller: Caller { user: admin::user(id % USERS), role: Role::User },
             clock: Clock::random(&mut stage.rng),
-            fleet,
             members,
             target: 0,
             request: 0,
@@ -111,11 +110,15 @@ impl Client {
     /// The client does not hear of it.
     pub fn be_cancelled(&self, coordinator: usize, stage: &mut Stage) {
         if let State::Holding(Hold { lease, .. }) = self.state {
-            let admin = Caller { user: "admin".into(), role: Role::Admin };
-            let call = Rc::new((admin, Call::Release { lease, token: None, force: false }));
-            let ticket = Ticket { client: self.id, request: 0, is_release: true, sent: stage.now() };
-            stage.send(Event::Coordinator(coordinator, coordinator::Input::Call(call, ticket)));
+            self.call_as_admin(Call::Release { lease, token: None, force: false }, coordinator, stage);
         }
+    }
+
+    /// The answer belongs to no request of the client's, and so changes nothing.
+    pub fn call_as_admin(&self, call: Call, coordinator: usize, stage: &mut Stage) {
+        let call = Rc::new((Caller { user: "admin".into(), role: Role::Admin }, call));
+        let ticket = Ticket { client: self.id, request: 0, is_release: true, sent: stage.now() };
+        stage.send(Event::Coordinator(coordinator, coordinator::Input::Call(call, ticket)));
     }
 
     fn stops_at(&self, hold: &Hold) -> u64 {
@@ -147,8 +150,12 @@ impl Client {
         if matches!(self.state, State::Idle) && stage.is_stormy() {
             self.request = stage.serial();
             let key = Some(RequestKey { id: (0, self.request), fingerprint: 0 });
+            let mut request = stage.fleet.request(&mut stage.rng);
+            if stage.admin.has_policy {
+                (request.queue, request.class) = Admin::choices(self.id % USERS, &mut stage.rng);
+            }
             self.state = State::Asking(Ask {
-                request: self.fleet.request(&mut stage.rng),
+                request,
                 wait: stage.rng.percent(85),
                 key,
             });

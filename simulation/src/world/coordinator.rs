@@ -16,6 +16,8 @@ use crate::Rng;
 
 /// A write that has taken longer than this has met a fault.
 const PROMPT: u64 = 4 * LATENCY.end;
+/// From one coordinator to the next, so that an election can set the calendar back.
+const WALL_SKEW_MS: u64 = 300;
 
 #[derive(Clone)]
 pub enum Input {
@@ -95,6 +97,7 @@ impl Coordinator {
     }
 
     pub fn crash(&mut self, until: u64, stage: &mut Stage) {
+        self.audit(stage);
         (self.role, self.down_until) = (Role::Follower, self.down_until.max(until));
         self.clock = Clock::random(&mut stage.rng);
         if stage.rng.percent(50) {
@@ -134,13 +137,24 @@ impl Coordinator {
         self.drive(stage);
     }
 
+    /// Has the planner, if it leads, recount its indexes as its successor will.
+    pub fn audit(&mut self, stage: &mut Stage) {
+        if let Role::Leading { leader, .. } = &mut self.role
+            && let Err(complaint) = leader.planner().audit()
+        {
+            stage.alarm("audit", complaint);
+        }
+    }
+
     /// Drops any `Leader`, with the answers that it holds.
     fn open(&mut self, stage: &mut Stage) {
+        self.audit(stage);
         self.role = Role::Opening { entry: self.propose(&OPEN, stage) };
     }
 
     fn applied(&mut self, entry: &Entry, result: Result<u64, Violation>, stage: &mut Stage) {
         if entry.term > self.term {
+            self.audit(stage);
             (self.term, self.role) = (entry.term, Role::Follower);
         }
         let (is_ours, ledger) = (self.role.awaits(entry.id), &self.replica.ledger);
@@ -164,8 +178,11 @@ impl Coordinator {
             if leader.waiting_since().is_some_and(|since| now - since > MAX_AHEAD) {
                 leader.shed().into_iter().for_each(|ticket| answer(ticket, None, stage));
             }
-            // The wall clock is nonsense, since nothing may depend on it.
-            let Some(batch) = leader.step(now, stage.rng.within(0..1 << 41)) else {
+            let wall = match stage.weather.is_wall_wild {
+                true => stage.rng.within(0..1 << 41),
+                false => stage.admin.wall(stage.now()) + self.id as u64 * WALL_SKEW_MS,
+            };
+            let Some(batch) = leader.step(now, wall) else {
                 if let Some(due) = leader.wake_at() {
                     let timer = Event::Coordinator(self.id, Input::Timer);
                     stage.set_timer(&mut self.timer, self.clock.when(due), timer);

@@ -5,13 +5,14 @@
 
 use std::rc::Rc;
 
-use gpulease::model::{Batch, Command, Node, Proposal, SecretHash, Span};
+use gpulease::ledger::{Ledger, Violation};
+use gpulease::model::{Batch, Command, Proposal, SecretHash, Span};
 
 use super::World;
 use super::coordinator::Input;
 use super::replica::Replica;
 use super::stage::{Event, LATENCY, Stage};
-use super::witness;
+use crate::witness;
 
 pub const OPEN: Proposal = Proposal::Open { founder: SecretHash([0; 32]), unix_ms: 0 };
 /// Followers hear of commits this often, so they lag.
@@ -34,16 +35,21 @@ pub struct Log {
 }
 
 impl Log {
-    /// Starts with the import of `nodes`.
-    pub fn new(stage: &mut Stage, nodes: Vec<Node>) -> Log {
+    /// Starts with the import of the fleet, and any policy.
+    pub fn new(stage: &mut Stage) -> Log {
         let snapshot_every = stage.rng.pick(&[50, 100, 200]);
         let mut log = Log { entries: Vec::new(), snapshot_every, witness: Replica::default() };
-        let commands = vec![Command::PutNodes(nodes)];
+        let mut commands = vec![Command::PutNodes(stage.fleet.nodes())];
+        commands.extend(stage.admin.has_policy.then(|| Command::SetPolicy(stage.admin.policy(&mut stage.rng))));
         let import = Batch { epoch: 1, sequence: 1, elapsed: Span(0), unix_ms: 0, commands };
         for proposal in [OPEN, Proposal::Batch(import)] {
             log.commit(Rc::new(Entry { id: 0, proposer: 0, term: 0, decided: 0, proposal }), stage);
         }
         log
+    }
+
+    pub fn ledger(&self) -> &Ledger {
+        &self.witness.ledger
     }
 
     pub fn epoch(&self) -> u64 {
@@ -53,8 +59,21 @@ impl Log {
     /// Returns whether a lease has changed.
     fn commit(&mut self, entry: Rc<Entry>, stage: &mut Stage) -> bool {
         self.entries.push(entry.clone());
+        let before = self.witness.ledger.clone();
         let (result, effects) = self.witness.apply(&entry, self.snapshot_every, stage);
-        witness::testify(&entry, result, &effects, stage);
+        match (&entry.proposal, result) {
+            (_, Err(Violation::StaleBatch)) => stage.totals.stale_batches += 1,
+            (Proposal::Open { .. }, _) => {
+                stage.note(format_args!("coordinator {} opens epoch {}", entry.proposer, self.epoch()))
+            }
+            (Proposal::Batch(batch), result) => {
+                if let Err(violation) = result {
+                    stage.alarm("audit", format!("the log has an unsafe decision: {violation}"));
+                }
+                let facts = witness::testify(before, batch, entry.decided, &mut stage.totals);
+                facts.into_iter().for_each(|fact| stage.tell(fact));
+            }
+        }
         !effects.leases.is_empty()
     }
 

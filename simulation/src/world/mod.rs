@@ -7,17 +7,17 @@ mod faults;
 mod log;
 mod replica;
 mod stage;
-mod witness;
 mod workload;
 
 use std::hash::Hasher;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
+use gpulease::leader::Call;
+
 use client::Client;
 use coordinator::Coordinator;
 use log::Log;
 use stage::{Event, Stage};
-use workload::Fleet;
 
 use crate::Totals;
 use crate::check::{Fact, Findings};
@@ -58,16 +58,16 @@ struct World {
 
 impl World {
     fn new(mut stage: Stage) -> World {
-        let fleet = Fleet::random(&mut stage.rng);
-        stage.tell(Fact::Fleet(fleet.parts()));
-        let log = Log::new(&mut stage, fleet.nodes());
+        stage.tell(Fact::Fleet(stage.fleet.parts()));
+        let log = Log::new(&mut stage);
         let members = stage.rng.pick(&[3, 3, 3, 5]);
         let coordinators = (0..members).map(|id| Coordinator::new(id, &mut stage.rng)).collect();
         let clients = (0..stage.rng.within(3..8))
-            .map(|id| Client::new(id as usize, members, fleet, &mut stage))
+            .map(|id| Client::new(id as usize, members, &mut stage))
             .collect();
         stage.after(0..1, Event::Election { forced: true });
         stage.after(0..1_000 * MS, Event::Fault { is_ambush: false });
+        stage.after(0..1_000 * MS, Event::Admin);
         World { stage, log, coordinators, clients, elected: (0, 0) }
     }
 
@@ -86,6 +86,7 @@ impl World {
         self.stage.tell(Fact::Finished { is_quiet });
         self.log.finish(&mut self.stage);
         for coordinator in &mut self.coordinators {
+            coordinator.audit(&mut self.stage);
             coordinator.replica.finish(&self.log, &mut self.stage);
         }
     }
@@ -98,6 +99,19 @@ impl World {
             Event::Append(entry) => self.append(entry),
             Event::Election { forced } => self.hold_election(forced),
             Event::Fault { is_ambush } => self.inject_fault(is_ambush),
+            Event::Admin => self.administer(),
+        }
+    }
+
+    fn administer(&mut self) {
+        let (now, stage) = (self.stage.now(), &mut self.stage);
+        let (fact, policy) = stage.admin.act(now, self.log.ledger(), &mut stage.rng);
+        fact.into_iter().for_each(|fact| stage.tell(fact));
+        if let Some(policy) = policy {
+            self.clients[0].call_as_admin(Call::SetPolicy(policy), self.elected.0, stage);
+        }
+        if now + 1_000 * MS < TIME_LIMIT {
+            stage.at(now + 1_000 * MS, Event::Admin);
         }
     }
 

@@ -10,6 +10,8 @@ use std::rc::Rc;
 
 use super::log::Entry;
 use super::{MS, STORM_ENDS, client, coordinator};
+use super::workload::Fleet;
+use crate::admin::Admin;
 use crate::check::{Checkers, Fact, Moment, seconds};
 use crate::rng::Digest;
 use crate::{Rng, Totals};
@@ -30,6 +32,7 @@ pub enum Event {
     Fault {
         is_ambush: bool,
     },
+    Admin,
 }
 
 /// How often each thing goes wrong in this run. Rates are per thousand.
@@ -43,11 +46,15 @@ pub struct Weather {
     /// Faults just after a lease has changed.
     pub ambushes: u64,
     pub longest_lull: u64,
+    /// The wall clock reads anything at all. Only a policy may depend on it.
+    pub is_wall_wild: bool,
 }
 
 pub struct Stage {
     pub rng: Rng,
     pub weather: Weather,
+    pub fleet: Fleet,
+    pub admin: Admin,
     pub checkers: Checkers,
     pub totals: Totals,
     pub trace_hash: Digest,
@@ -64,6 +71,10 @@ pub struct Stage {
 impl Stage {
     pub fn new(seed: u64, prints: bool) -> Stage {
         let mut rng = Rng::new(seed);
+        let fleet = Fleet::random(&mut rng);
+        let names = fleet.nodes().into_iter().map(|node| node.name).collect();
+        let admin = Admin::new(seed, names, fleet.gpus(), STORM_ENDS, &mut rng);
+        let totals = Totals { seeds: 1, seeds_with_a_policy: admin.has_policy.into(), ..Totals::default() };
         let weather = Weather {
             lost: rng.pick(&[0, 10, 50, 200]),
             late: rng.pick(&[0, 10, 50, 200]),
@@ -71,12 +82,15 @@ impl Stage {
             bad_writes: rng.pick(&[0, 1, 5, 20]),
             ambushes: rng.pick(&[0, 30, 200]),
             longest_lull: rng.pick(&[1_500, 3_000, 6_000]) * MS,
+            is_wall_wild: !admin.has_policy && rng.percent(25),
         };
         let stage = Stage {
             rng,
             weather,
+            fleet,
+            admin,
             checkers: Checkers::default(),
-            totals: Totals { seeds: 1, ..Totals::default() },
+            totals,
             trace_hash: Digest::default(),
             moment: Moment::default(),
             is_steady: false,
@@ -162,7 +176,7 @@ impl Stage {
     pub fn tell(&mut self, fact: Fact) {
         self.note(&fact);
         (self.now(), &fact).hash(&mut self.trace_hash);
-        self.checkers.observe(self.moment, &fact);
+        self.checkers.observe(self.moment, &fact, &mut self.totals);
     }
 
     /// For what gpulease has noticed by itself.

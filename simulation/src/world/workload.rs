@@ -1,6 +1,6 @@
 //! A small fleet, and requests that contend for it.
 
-use gpulease::model::{Gpu, GpuKind, GpuNeed, Mib, MilliCpus, Node, Ppm, Request, Shape, Slice, Span};
+use gpulease::model::{Gpu, GpuKind, GpuNeed, Mib, MilliCpus, Node, Ppm, Request, Shape, Span};
 
 use crate::Rng;
 use crate::check::{Part, Resource};
@@ -18,6 +18,10 @@ pub struct Fleet {
 impl Fleet {
     pub fn random(rng: &mut Rng) -> Fleet {
         Fleet { nodes: rng.pick(&[1, 1, 2, 3]), gpus_per_node: rng.pick(&[1, 2, 2, 4]) }
+    }
+
+    pub fn gpus(self) -> u64 {
+        self.nodes as u64 * u64::from(self.gpus_per_node)
     }
 
     pub fn nodes(self) -> Vec<Node> {
@@ -70,14 +74,4 @@ impl Fleet {
             class: None,
         }
     }
-}
-
-pub fn parts_of(slices: &[Slice]) -> Vec<Part> {
-    let parts = slices.iter().flat_map(|slice| {
-        let node = slice.node.parse().expect("a node's name is its number");
-        let gpus =
-            slice.gpus.iter().map(move |gpu| (Resource::Gpu { node, index: gpu.index }, gpu.units / GPU_MIB));
-        gpus.chain([(Resource::Cpu { node }, slice.cpus.0)])
-    });
-    parts.collect()
 }

@@ -1,0 +1,149 @@
+//! Who waits, claims and holds, under which rules: what `progress` and the policy's checkers go by.
+
+use std::collections::BTreeMap;
+
+use super::{Fact, Part, Resource, Rules, Terms};
+
+#[derive(Default)]
+pub struct Books {
+    pub fleet: Vec<Part>,
+    pub live: BTreeMap<u64, Entry>,
+    /// As they stand at `wall`.
+    pub rules: Rules,
+    pub wall: u64,
+    policy: Rules,
+}
+
+pub struct Entry {
+    pub terms: Terms,
+    pub phase: Phase,
+    /// What it gathers, claims or holds.
+    pub parts: Vec<Part>,
+    pub preemptions: u32,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Phase {
+    Waiting,
+    Gathering,
+    /// A claim is met even if the rules have changed since it was made.
+    Claiming {
+        is_dated: bool,
+    },
+    Running {
+        since: u64,
+        /// Those who were gathering room on its nodes when it was granted.
+        passed: Vec<u64>,
+    },
+    Leaving,
+}
+
+impl Entry {
+    pub fn gpus(&self) -> u64 {
+        let need = self.terms.need;
+        (need.nodes * need.gpus) as u64 * need.of_each_gpu
+    }
+
+    pub fn is_held(&self) -> bool {
+        matches!(self.phase, Phase::Running { .. } | Phase::Leaving)
+    }
+
+    pub fn is_staying(&self) -> bool {
+        matches!(self.phase, Phase::Running { .. } | Phase::Claiming { .. })
+    }
+}
+
+impl Books {
+    pub(super) fn observe(&mut self, fact: &Fact) {
+        match fact {
+            Fact::Fleet(parts) => self.fleet.clone_from(parts),
+            Fact::Policy(policy) => {
+                self.policy = Rules::clone(policy);
+                self.follow_calendar();
+            }
+            Fact::Wall(wall) => {
+                self.wall = *wall;
+                self.follow_calendar();
+            }
+            Fact::Submitted { lease, terms, .. } => {
+                let entry = Entry { terms: terms.clone(), phase: Phase::Waiting, parts: vec![], preemptions: 0 };
+                self.live.insert(*lease, entry);
+            }
+            Fact::Gathers { lease, parts } => self.set(lease, Phase::Gathering, parts),
+            Fact::Claimed { lease, parts, .. } => self.set(lease, Phase::Claiming { is_dated: false }, parts),
+            Fact::Waits { lease, was_preempted } => {
+                self.set(lease, Phase::Waiting, &[]);
+                self.live.entry(*lease).and_modify(|entry| entry.preemptions += u32::from(*was_preempted));
+            }
+            Fact::Granted { lease, parts, decided, .. } => {
+                let is_near = |other: &Entry| other.parts.iter().any(|a| parts.iter().any(|b| a.0 == b.0));
+                let passed = self.live.iter().filter(|(_, it)| it.phase == Phase::Gathering && is_near(it));
+                let passed = passed.map(|(id, _)| *id).collect();
+                self.set(lease, Phase::Running { since: *decided, passed }, parts);
+            }
+            Fact::Notice { lease, .. } => _ = self.live.entry(*lease).and_modify(|it| it.phase = Phase::Leaving),
+            Fact::Ended { lease, .. } => _ = self.live.remove(lease),
+            _ => {}
+        }
+    }
+
+    fn set(&mut self, lease: &u64, phase: Phase, parts: &[Part]) {
+        self.live.entry(*lease).and_modify(|entry| (entry.phase, entry.parts) = (phase, parts.into()));
+    }
+
+    fn follow_calendar(&mut self) {
+        let rules = self.policy.at(self.wall);
+        for entry in self.live.values_mut() {
+            if let Phase::Claiming { is_dated } = &mut entry.phase {
+                *is_dated |= rules != self.rules;
+            }
+        }
+        self.rules = rules;
+    }
+
+    /// Whether the window is open, and is over at `wall`.
+    pub fn closes_window(&self, wall: u64) -> bool {
+        self.policy.window.as_ref().is_some_and(|(open, ..)| open.contains(&self.wall) && wall >= open.end)
+    }
+
+    pub fn gpus_of(&self, counts: impl Fn(&Entry) -> bool) -> u64 {
+        self.live.values().filter(|entry| counts(entry)).map(Entry::gpus).sum()
+    }
+
+    /// What a queue runs or has claimed.
+    pub fn staying_in(&self, queue: &str) -> u64 {
+        self.gpus_of(|it| it.is_staying() && self.rules.is_in(&it.terms, queue))
+    }
+
+    /// Whether the reserve of its class holds it, beside the others of the class.
+    pub fn is_within_reserve(&self, waiter: &Entry) -> bool {
+        let used = self.gpus_of(|it| it.is_staying() && it.terms.class == waiter.terms.class);
+        used + waiter.gpus() <= self.rules.class(&waiter.terms).reserve
+    }
+
+    pub fn is_capped(&self, entry: &Entry) -> bool {
+        self.rules.max_preemptions.is_some_and(|most| entry.preemptions >= most)
+    }
+
+    pub fn can_yield(&self, entry: &Entry) -> bool {
+        !self.rules.class(&entry.terms).is_pinned && !self.is_capped(entry)
+    }
+
+    /// Whether a limit, a guarantee or a reserve may keep `waiter` out while others have `used`.
+    pub fn is_held_back(&self, waiter: &Entry, used: impl Fn(&Entry) -> bool) -> bool {
+        let (rules, terms) = (&self.rules, &waiter.terms);
+        let is_past_a_limit = rules.path(terms).any(|(name, queue)| {
+            let theirs = self.gpus_of(|it| used(it) && rules.is_in(&it.terms, name));
+            queue.limit.is_some_and(|limit| theirs + waiter.gpus() > limit)
+        });
+        // Work that would not give room back must leave enough for those who are owed some.
+        let top = rules.queues.values().filter(|queue| queue.parent.is_none() && rules.class(terms).is_pinned);
+        let guaranteed = top.map(|queue| queue.guarantee).sum::<u64>();
+        let withheld = rules.classes.iter().filter(|(name, class)| {
+            terms.class.as_ref() != Some(name) && !(class.lends && self.can_yield(waiter))
+        });
+        let owed = guaranteed.max(withheld.map(|(_, class)| class.reserve).sum());
+        let gpus = self.fleet.iter().filter(|part| matches!(part.0, Resource::Gpu { .. }));
+        is_past_a_limit || owed > 0 && self.gpus_of(used) + waiter.gpus() + owed > gpus.map(|it| it.1).sum()
+    }
+}

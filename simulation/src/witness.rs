@@ -1,0 +1,149 @@
+//! Puts what a batch did into the checkers' terms.
+
+use gpulease::ledger::{Effects, Ledger};
+use gpulease::model::{
+    self, Batch, Cause, Command, GpuNeed, Lease, Name, Outcome, Policy, Quota, Right, Slice, Span, State,
+};
+
+use crate::Totals;
+use crate::check::{Class, Ending, Fact, Need, Part, Queue, Reservation, Resource, Rules, Terms};
+
+/// Takes `ledger`, as it was before the batch, through one command at a time, so that a change of
+/// policy falls in its place among the grants. `decided` is when the batch was proposed.
+pub fn testify(mut ledger: Ledger, batch: &Batch, decided: u64, totals: &mut Totals) -> Vec<Fact> {
+    let mut facts = vec![Fact::Wall(batch.unix_ms)];
+    let mut has_changed = false;
+    ledger.begin_batch(batch.elapsed, batch.unix_ms);
+    for command in &batch.commands {
+        let mut effects = Effects::default();
+        if ledger.execute(command, &mut effects).is_err() {
+            break;
+        }
+        has_changed |= !effects.leases.is_empty() || matches!(command, Command::SetPolicy(_) | Command::Turn(_));
+        facts.extend(match command {
+            // Renewals leave no trace in the effects.
+            Command::Renew(lease) => Some(Fact::Renewed { lease: *lease, decided }),
+            Command::SetPolicy(policy) => Some(Fact::Policy(Box::new(rules_of(policy)))),
+            Command::Evict { lease, .. } => Some(Fact::Cleared { lease: *lease }),
+            Command::Claim { lease, claim, victims, displaced, right } => {
+                totals.reclaims += u64::from(*right == Some(Right::Guarantee));
+                totals.reserves_taken_back += u64::from(*right == Some(Right::Reserve));
+                totals.loans_recalled += u64::from(*right == Some(Right::Loan));
+                totals.defragmentations += u64::from(*right == Some(Right::Defragment));
+                let (parts, from) = (parts_of(&claim.slices), [&victims[..], displaced].concat());
+                Some(Fact::Claimed { lease: *lease, parts, from, decided })
+            }
+            _ => None,
+        });
+        let changes = effects.leases.iter();
+        facts.extend(changes.filter_map(|(before, after)| change(before.as_deref(), after, decided, totals)));
+    }
+    facts.extend(has_changed.then_some(Fact::Settled));
+    facts
+}
+
+fn change(before: Option<&Lease>, after: &Lease, decided: u64, totals: &mut Totals) -> Option<Fact> {
+    let lease = after.id;
+    let Some(before) = before else {
+        let request = after.key.map_or(0, |key| key.id.1);
+        return Some(Fact::Submitted { lease, request, terms: terms_of(after), decided });
+    };
+    match &after.state {
+        State::Queued { claim: Some(claim), .. } => {
+            claim.is_gathering.then(|| Fact::Gathers { lease, parts: parts_of(&claim.slices) })
+        }
+        State::Queued { claim: None, .. } => {
+            let attempt = after.job.as_ref().and_then(|job| job.past.last()).filter(|_| !before.is_queued());
+            let was_preempted = attempt.is_some_and(|attempt| attempt.cause.as_ref().is_some_and(|it| it.outcome() == Outcome::Preempted));
+            Some(Fact::Waits { lease, was_preempted })
+        }
+        State::Running { grant, .. } => before.is_queued().then(|| {
+            totals.grants += 1;
+            Fact::Granted { lease, token: grant.token, parts: parts_of(&grant.slices), decided }
+        }),
+        State::Stopping { notice, .. } => before.is_running().then(|| {
+            totals.preemptions += u64::from(matches!(notice.cause, Cause::ClaimOf(_) | Cause::RightOf(..)));
+            Fact::Notice { lease, decided }
+        }),
+        State::Ended { outcome, grant, .. } => {
+            let how = match (outcome, grant) {
+                (Outcome::Expired, _) => Ending::Expired,
+                (Outcome::Preempted | Outcome::TimedOut, _) | (Outcome::Cancelled, Some(_)) => Ending::Evicted,
+                _ => Ending::GivenUp,
+            };
+            totals.expiries += u64::from(how == Ending::Expired);
+            totals.evictions += u64::from(how == Ending::Evicted);
+            Some(Fact::Ended { lease, how, decided })
+        }
+    }
+}
+
+fn terms_of(Lease { user, request, .. }: &Lease) -> Terms {
+    let shape = &request.shape;
+    let (gpus, of_each_gpu) = match shape.gpus {
+        GpuNeed::Whole(count) => (count as usize, 1_000_000),
+        GpuNeed::Fraction(part) => (1, part.0),
+        other => unreachable!("no client asks for {other:?}"),
+    };
+    Terms {
+        user: user.to_string(),
+        queue: request.queue.as_ref().map(Name::to_string),
+        class: request.class.as_ref().map(Name::to_string),
+        need: Need { nodes: shape.nodes as usize, gpus, of_each_gpu, cpu: shape.cpus.0 },
+        priority: request.priority,
+        ttl: request.ttl.0,
+        grace: request.grace.expect("clients give each request a grace").0,
+        time_limit: request.time_limit.map(|limit| limit.0),
+    }
+}
+
+fn number_of(node: &str) -> usize {
+    node.trim_start_matches('n').parse().expect("a node is named by its number")
+}
+
+pub fn parts_of(slices: &[Slice]) -> Vec<Part> {
+    let parts = slices.iter().flat_map(|slice| {
+        let node = number_of(&slice.node);
+        let gpus = slice.gpus.iter().map(move |gpu| (Resource::Gpu { node, index: gpu.index }, gpu.fraction().0));
+        gpus.chain([(Resource::Cpu { node }, slice.cpus.0)])
+    });
+    parts.collect()
+}
+
+/// Copies what an [`Admin`](crate::admin::Admin) wrote. The checkers work out what it means.
+fn rules_of(Policy { sharing, .. }: &Policy) -> Rules {
+    let amount = |quota: &Quota| quota.0.get(&None).map(|gpus| gpus.0);
+    let queue = |it: &model::Queue| Queue {
+        parent: it.parent.as_ref().map(Name::to_string),
+        members: it.members.iter().map(Name::to_string).collect(),
+        guarantee: amount(&it.guarantee).unwrap_or(0),
+        limit: amount(&it.limit),
+        priority: it.priority.into(),
+    };
+    let class = |it: &model::Class| Class {
+        priority: it.priority.into(),
+        is_pinned: !it.is_preemptible,
+        reserve: amount(&it.reserve).unwrap_or(0),
+        lends: it.lends,
+    };
+    let window = sharing.windows.values().next().and_then(|window| {
+        let (name, change) = window.queues.first_key_value()?;
+        let (guarantee, limit) = (amount(change.guarantee.as_ref()?)?, amount(change.limit.as_ref()?));
+        let changed = Queue { guarantee, limit, priority: change.priority?.into(), ..queue(&sharing.queues[name]) };
+        Some((u64::from(window.from) * 60_000..u64::from(window.to) * 60_000, name.to_string(), changed))
+    });
+    let reservation = sharing.reservations.values().next().and_then(|it| {
+        let (during, users) = (it.start_unix_ms..it.end_unix_ms, it.users.iter().map(Name::to_string));
+        Some(Reservation { during, node: number_of(it.nodes.first()?), users: users.collect() })
+    });
+    Rules {
+        queues: sharing.queues.iter().map(|(name, it)| (name.to_string(), queue(it))).collect(),
+        classes: sharing.classes.iter().map(|(name, it)| (name.to_string(), class(it))).collect(),
+        window,
+        reservation,
+        min_run: sharing.min_run.0,
+        max_preemptions: sharing.max_preemptions,
+        defragments: sharing.defragment,
+        ages: sharing.ageing < Span::secs(3_600),
+    }
+}
