@@ -17,6 +17,8 @@ pub const POOLS: u32 = 3;
 pub const NODES_PER_POOL: u32 = 2;
 pub const GPUS_PER_NODE: u32 = 2;
 pub const GPU_MIB: u64 = 16_384;
+/// The random clients of this pool are in two [`Queue`]s. The other pools are under no quota.
+pub const SHARED_POOL: u32 = 2;
 
 /// Starts the name of a lease that the client library holds. Its calls are not in the history.
 pub const LIBRARY_PREFIX: &str = "library-";
@@ -108,6 +110,14 @@ pub struct Want {
     pub ttl: Micros,
     pub grace: Micros,
     pub time_limit: Option<Micros>,
+    /// `None` is the default queue, which has no guarantee and no limit.
+    pub queue: Option<Queue>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Queue {
+    Owner,
+    Guest,
 }
 
 /// A lease as one answer showed it.
@@ -159,12 +169,17 @@ pub struct Event {
     pub index: u64,
     /// `None` if it is not about a lease.
     pub change: Option<(LeaseId, Change)>,
+    /// It is a notice, and says that a queue takes back its guarantee.
+    pub is_reclaim: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Change {
     Submitted,
+    /// It starts to keep room as others end. No event says when it merely stops.
+    Gathering,
     Claimed,
+    /// It has lost its claim to another, or with a node.
     Displaced,
     Granted(Token),
     Notice,
@@ -223,7 +238,37 @@ pub struct Ending {
 impl Want {
     /// The weakest request for one whole GPU.
     pub fn one_gpu(pool: u32, ttl: Micros) -> Want {
-        Want { pool, nodes: 1, mib: GPU_MIB, priority: 0, ttl, grace: 500 * MS, time_limit: None }
+        Want {
+            pool,
+            nodes: 1,
+            mib: GPU_MIB,
+            priority: 0,
+            ttl,
+            grace: 500 * MS,
+            time_limit: None,
+            queue: None,
+        }
+    }
+
+    pub fn total_mib(self) -> u64 {
+        u64::from(self.nodes) * self.mib
+    }
+}
+
+impl Queue {
+    pub const ALL: [Queue; 2] = [Queue::Owner, Queue::Guest];
+
+    pub fn name(self) -> &'static str {
+        ["owner", "guest"][self as usize]
+    }
+
+    /// In GPUs, as is the limit.
+    pub fn guarantee(self) -> u64 {
+        [2, 1][self as usize]
+    }
+
+    pub fn limit(self) -> Option<u64> {
+        [None, Some(3)][self as usize]
     }
 }
 

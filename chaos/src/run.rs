@@ -18,7 +18,7 @@ use crate::timeline;
 const OVERTIME: Duration = Duration::from_secs(60);
 
 pub const DEMANDS: Demands = Demands {
-    at_least: Counts { grants: 100, preemptions: 5, expiries: 5, elections: 3 },
+    at_least: Counts { grants: 100, preemptions: 5, expiries: 5, elections: 3, gathers: 5, reclaims: 1 },
     patience: Duration::from_secs(60),
 };
 
@@ -48,7 +48,7 @@ pub async fn run(plan: &Plan, seed: u64) -> Result<Run> {
     let stage = Stage::start(&dir, &plan.setup).await;
     let mut stage = stage.with_context(|| format!("the cluster in {} did not start", dir.display()))?;
     stage.observe();
-    stage.load(&mut rng)?;
+    stage.load(&mut rng).await?;
     let played = play(&mut stage, plan, &mut rng).await;
     let history = stage.finish(played).await;
 

@@ -4,7 +4,8 @@ use anyhow::{Context, Result};
 use gpulease::api;
 
 use crate::history::{
-    Ending, GPUS_PER_NODE, History, Lease, NODES_PER_POOL, Op, POOLS, Phase, SECOND, Sample, Want,
+    Ending, GPUS_PER_NODE, History, Lease, NODES_PER_POOL, Op, POOLS, Phase, Queue, SECOND, SHARED_POOL,
+    Sample, Want,
 };
 use crate::load::{observers, translate};
 use crate::stage::Stage;
@@ -31,16 +32,25 @@ impl Stage {
 
     async fn settle(&mut self) -> Result<()> {
         self.recover().await?;
+        let has_queues = !self.workers.is_empty();
         self.workers.shutdown().await;
         for holder in std::mem::take(&mut self.holders) {
             let beliefs = holder.stop()?;
             self.recorder.history().beliefs.extend(beliefs);
         }
-        // One request too many for each pool, behind whatever the clients have abandoned.
+        // One request too many for each pool, behind whatever the clients have abandoned. In the
+        // shared pool the guest goes to its limit and one beyond, and the owner then wants its guarantee.
         let gpus = NODES_PER_POOL * GPUS_PER_NODE;
-        for (pool, number) in (0..POOLS).flat_map(|pool| (0..=gpus).map(move |number| (pool, number))) {
-            let (name, want) = (format!("last{pool}-{number}"), Want::one_gpu(pool, LONG_TTL));
-            self.user.insist(Op::Acquire { name, want, wait: true }).await?;
+        for pool in 0..POOLS {
+            let queues = match has_queues && pool == SHARED_POOL {
+                true => [[Some(Queue::Guest); 4].as_slice(), &[Some(Queue::Owner); 2]].concat(),
+                false => vec![None; gpus as usize + 1],
+            };
+            for (number, queue) in queues.into_iter().enumerate() {
+                let (name, want) =
+                    (format!("last{pool}-{number}"), Want { queue, ..Want::one_gpu(pool, LONG_TTL) });
+                self.user.insist(Op::Acquire { name, want, wait: true }).await?;
+            }
         }
         // If they never go, the checkers say so in more detail.
         let _stuck = wait::within(wait::PATIENCE / 3, "abandoned leases to end", async || {

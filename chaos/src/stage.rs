@@ -84,8 +84,10 @@ impl Stage {
         }
     }
 
-    /// Starts the random clients.
-    pub fn load(&mut self, rng: &mut Rng) -> Result<()> {
+    /// Sets up the queues of the shared pool, and starts the random clients.
+    pub async fn load(&mut self, rng: &mut Rng) -> Result<()> {
+        let set = message!(SetPolicyRequest { policy: Some(translate::policy()?) });
+        self.admin.retry("the policy", async |mut stub| stub.set_policy(set.clone()).await).await?;
         for number in 0..POOLS * WORKERS_PER_POOL {
             let worker = Worker::new(self.user.clone(), rng.fork());
             self.workers.spawn(worker.lease_forever(format!("worker{number}"), number % POOLS));

@@ -19,7 +19,8 @@ pub fn testify(mut ledger: Ledger, batch: &Batch, decided: u64, totals: &mut Tot
         if ledger.execute(command, &mut effects).is_err() {
             break;
         }
-        has_changed |= !effects.leases.is_empty() || matches!(command, Command::SetPolicy(_) | Command::Turn(_));
+        has_changed |=
+            !effects.leases.is_empty() || matches!(command, Command::SetPolicy(_) | Command::Turn(_));
         facts.extend(match command {
             // Renewals leave no trace in the effects.
             Command::Renew(lease) => Some(Fact::Renewed { lease: *lease, decided }),
@@ -54,7 +55,9 @@ fn change(before: Option<&Lease>, after: &Lease, decided: u64, totals: &mut Tota
         }
         State::Queued { claim: None, .. } => {
             let attempt = after.job.as_ref().and_then(|job| job.past.last()).filter(|_| !before.is_queued());
-            let was_preempted = attempt.is_some_and(|attempt| attempt.cause.as_ref().is_some_and(|it| it.outcome() == Outcome::Preempted));
+            let was_preempted = attempt.is_some_and(|attempt| {
+                attempt.cause.as_ref().is_some_and(|it| it.outcome() == Outcome::Preempted)
+            });
             Some(Fact::Waits { lease, was_preempted })
         }
         State::Running { grant, .. } => before.is_queued().then(|| {
@@ -68,7 +71,9 @@ fn change(before: Option<&Lease>, after: &Lease, decided: u64, totals: &mut Tota
         State::Ended { outcome, grant, .. } => {
             let how = match (outcome, grant) {
                 (Outcome::Expired, _) => Ending::Expired,
-                (Outcome::Preempted | Outcome::TimedOut, _) | (Outcome::Cancelled, Some(_)) => Ending::Evicted,
+                (Outcome::Preempted | Outcome::TimedOut, _) | (Outcome::Cancelled, Some(_)) => {
+                    Ending::Evicted
+                }
                 _ => Ending::GivenUp,
             };
             totals.expiries += u64::from(how == Ending::Expired);
@@ -104,7 +109,8 @@ fn number_of(node: &str) -> usize {
 pub fn parts_of(slices: &[Slice]) -> Vec<Part> {
     let parts = slices.iter().flat_map(|slice| {
         let node = number_of(&slice.node);
-        let gpus = slice.gpus.iter().map(move |gpu| (Resource::Gpu { node, index: gpu.index }, gpu.fraction().0));
+        let gpus =
+            slice.gpus.iter().map(move |gpu| (Resource::Gpu { node, index: gpu.index }, gpu.fraction().0));
         gpus.chain([(Resource::Cpu { node }, slice.cpus.0)])
     });
     parts.collect()
@@ -129,7 +135,8 @@ fn rules_of(Policy { sharing, .. }: &Policy) -> Rules {
     let window = sharing.windows.values().next().and_then(|window| {
         let (name, change) = window.queues.first_key_value()?;
         let (guarantee, limit) = (amount(change.guarantee.as_ref()?)?, amount(change.limit.as_ref()?));
-        let changed = Queue { guarantee, limit, priority: change.priority?.into(), ..queue(&sharing.queues[name]) };
+        let changed =
+            Queue { guarantee, limit, priority: change.priority?.into(), ..queue(&sharing.queues[name]) };
         Some((u64::from(window.from) * 60_000..u64::from(window.to) * 60_000, name.to_string(), changed))
     });
     let reservation = sharing.reservations.values().next().and_then(|it| {

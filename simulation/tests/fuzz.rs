@@ -44,27 +44,39 @@ fn mutate(bytes: &mut Vec<u8>, rng: &mut Rng) {
     }
 }
 
+fn survives(Target { name, run, samples }: Target, runs: u32) {
+    let (samples, mut rng, mut accepted) = (samples(), Rng::new(1), 0);
+    assert!(samples.iter().all(|sample| run(sample)), "{name} refuses one of its samples");
+    for _ in 0..runs {
+        let mut input = samples[rng.index(samples.len())].clone();
+        for _ in 0..rng.pick(&[1, 1, 2, 4]) {
+            if !input.is_empty() {
+                mutate(&mut input, &mut rng);
+            }
+        }
+        match catch_unwind(|| run(&input)) {
+            Ok(is_accepted) => accepted += u32::from(is_accepted),
+            Err(_) => panic!("{name} fails on b\"{}\"", input.escape_ascii()),
+        }
+    }
+    // Mutations that were all refused at the first byte would show nothing.
+    assert!((runs / 50..runs).contains(&accepted), "{name} accepted {accepted} of {runs}");
+}
+
 #[test]
 fn targets_survive_mutations_of_their_samples() {
     let runs = std::env::var("FUZZ_RUNS").map_or(4_000, |runs| runs.parse().unwrap());
-    let mut failures = Vec::new();
-    for Target { name, run, samples } in TARGETS {
-        let (samples, mut rng, mut accepted) = (samples(), Rng::new(1), 0);
-        assert!(samples.iter().all(|sample| run(sample)), "{name} refuses one of its samples");
-        for _ in 0..runs {
-            let mut input = samples[rng.index(samples.len())].clone();
-            for _ in 0..rng.pick(&[1, 1, 2, 4]) {
-                if !input.is_empty() {
-                    mutate(&mut input, &mut rng);
-                }
-            }
-            match catch_unwind(|| run(&input)) {
-                Ok(is_accepted) => accepted += u32::from(is_accepted),
-                Err(_) => failures.push(format!("{name} fails on b\"{}\"", input.escape_ascii())),
-            }
-        }
-        // Mutations that were all refused at the first byte would show nothing.
-        assert!((runs / 50..runs).contains(&accepted), "{name} accepted {accepted} of {runs}");
+    std::thread::scope(|scope| {
+        TARGETS.into_iter().for_each(|it| _ = scope.spawn(move || survives(it, runs)))
+    });
+}
+
+#[test]
+fn the_sample_batches_have_the_commands_of_a_policy() {
+    let samples = TARGETS.iter().filter(|target| target.name == "proposal").flat_map(|it| (it.samples)());
+    let batches = samples.map(|bytes| minicbor::decode::<gpulease::model::Proposal>(&bytes).unwrap());
+    let shown = format!("{:?}", batches.collect::<Vec<_>>());
+    for command in ["SetPolicy(", "Turn(", "Gather {", "Evict {"] {
+        assert!(shown.contains(command), "no sample has {command}");
     }
-    assert!(failures.is_empty(), "{} failures, the first: {}", failures.len(), failures[0]);
 }

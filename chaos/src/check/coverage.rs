@@ -16,6 +16,10 @@ pub struct Counts {
     pub expiries: usize,
     /// New leaders, or new terms of the same one, that were seen.
     pub elections: usize,
+    /// Waiters that started to gather room.
+    pub gathers: usize,
+    /// Notices by which a queue took back its guarantee.
+    pub reclaims: usize,
 }
 
 impl Counts {
@@ -33,6 +37,8 @@ impl Counts {
                 .collect::<BTreeSet<_>>()
                 .len()
                 .saturating_sub(1),
+            gathers: changes().filter(|&change| change == Change::Gathering).count(),
+            reclaims: events.values().filter(|sighting| sighting.event.is_reclaim).count(),
         }
     }
 
@@ -43,6 +49,8 @@ impl Counts {
             ("preemptions", self.preemptions, quota.preemptions),
             ("expiries", self.expiries, quota.expiries),
             ("elections", self.elections, quota.elections),
+            ("gathers", self.gathers, quota.gathers),
+            ("reclaims", self.reclaims, quota.reclaims),
         ];
         let short = pairs.into_iter().filter(|(_, count, quota)| count < quota);
         short.map(|(what, count, quota)| format!("{what}: {count}, of at least {quota}")).collect()
@@ -55,6 +63,8 @@ impl std::ops::AddAssign for Counts {
         self.preemptions += other.preemptions;
         self.expiries += other.expiries;
         self.elections += other.elections;
+        self.gathers += other.gathers;
+        self.reclaims += other.reclaims;
     }
 }
 

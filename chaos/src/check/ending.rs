@@ -1,10 +1,12 @@
 //! Once the faults have healed, all that can be granted is, and then nothing more happens.
 
-use super::Findings;
-use super::room::Room;
-use crate::history::{History, Lease, Phase};
+use std::cmp::Reverse;
 
-pub fn check(history: &History) -> Findings {
+use super::room::Room;
+use super::{Findings, Log, queues};
+use crate::history::{Change, History, Lease, Phase, Want};
+
+pub fn check(history: &History, log: &Log<'_>) -> Findings {
     let Some(ending) = &history.ending else {
         let last = history.calls.last().map_or(0, |call| call.returned);
         return vec![(last, "the cluster did not serve to the end".into())];
@@ -12,13 +14,14 @@ pub fn check(history: &History) -> Findings {
     let mut findings = Vec::new();
     let in_phase = |phase| ending.leases.iter().filter(move |lease| lease.phase == phase);
     for waiter in in_phase(Phase::Queued) {
-        let stays = |lease: &&Lease| lease.want.priority >= waiter.want.priority;
-        if Room::with(in_phase(Phase::Running).filter(stays).flat_map(|lease| &lease.parts)).fits(waiter.want)
-        {
-            findings.push(format!(
-                "lease {} still waits for room that is free or held by weaker leases",
-                waiter.id
-            ));
+        let is_here = |lease: &&Lease| lease.want.pool == waiter.want.pool;
+        let place = |lease: &Lease| (Reverse(lease.want.priority), lease.id);
+        let gathers =
+            |lease: &Lease| log.lives[&lease.id].entries.iter().any(|it| it.change == Change::Gathering);
+        let is_kept_out =
+            in_phase(Phase::Queued).filter(is_here).any(|it| place(it) < place(waiter) && gathers(it));
+        if !is_kept_out && could_fit(waiter.want, in_phase(Phase::Running).filter(is_here).collect()) {
+            findings.push(format!("lease {} still waits for room that is free or its to take", waiter.id));
         }
     }
     findings
@@ -27,4 +30,14 @@ pub fn check(history: &History) -> Findings {
         findings.push(format!("events went on, from {} to {}", ending.last_event, ending.last_event_later));
     }
     findings.into_iter().map(|what| (ending.at, what)).collect()
+}
+
+/// Once all that it may take of `running` had gone.
+fn could_fit(want: Want, mut running: Vec<&Lease>) -> bool {
+    let wants = |leases: &[&Lease]| leases.iter().map(|lease| lease.want).collect::<Vec<_>>();
+    while let Some(victim) = running.iter().position(|it| queues::may_take(&wants(&running), want, it.want)) {
+        running.remove(victim);
+    }
+    queues::is_within_limit(&wants(&running), want)
+        && Room::with(running.iter().flat_map(|lease| &lease.parts)).fits(want)
 }

@@ -8,6 +8,7 @@ mod ending;
 mod linearizability;
 mod log;
 mod model;
+mod queues;
 mod replicas;
 mod room;
 #[cfg(test)]
@@ -56,7 +57,7 @@ pub fn judge(history: &History, demands: Demands) -> Vec<Violation> {
         ("ended-early", deadlines::check_not_early(&log)),
         ("ended-late", deadlines::check_not_late(history, &log)),
         ("replicas", replicas::check(history)),
-        ("goes-quiet", ending::check(history)),
+        ("goes-quiet", ending::check(history, &log)),
         ("recovery", history.incidents.iter().map(|incident| (incident.at, incident.what.clone())).collect()),
         ("coverage", coverage::check(history, demands.at_least)),
     ];

@@ -5,6 +5,7 @@
 
 use std::collections::BTreeMap;
 
+use super::queues;
 use super::room::{Room, satisfies};
 use crate::history::{Answer, Change, Lease, LeaseId, Op, Outcome, Part, Phase, Token, Want};
 
@@ -19,6 +20,8 @@ struct Live {
     want: Want,
     phase: Phase,
     has_claim: bool,
+    /// It has started to gather, and nothing has shown that it has stopped.
+    may_gather: bool,
     token: Option<Token>,
     parts: Vec<Part>,
 }
@@ -32,27 +35,39 @@ impl Pool {
     pub fn change(&mut self, lease: &Lease, change: Change, cancelled: bool) -> Result<(), &'static str> {
         let &Lease { id, want, .. } = lease;
         let phase = self.live.get(&id).map(|live| live.phase);
-        let waiter = Live { want, phase: Phase::Queued, has_claim: false, token: None, parts: Vec::new() };
+        let waiter = Live {
+            want,
+            phase: Phase::Queued,
+            has_claim: false,
+            may_gather: false,
+            token: None,
+            parts: Vec::new(),
+        };
         match (change, phase) {
             (Change::Submitted, None) => {
                 require(id > self.newest, "its id is not new")?;
                 self.newest = id;
                 self.live.insert(id, waiter);
             }
-            (Change::Claimed | Change::Displaced, Some(Phase::Queued)) => {
-                self.live.insert(id, Live { has_claim: change == Change::Claimed, ..waiter });
+            (Change::Gathering | Change::Claimed | Change::Displaced, Some(Phase::Queued)) => {
+                let (has_claim, may_gather) = (change == Change::Claimed, change == Change::Gathering);
+                require(!may_gather || !self.live[&id].has_claim, "it had a claim")?;
+                self.live.insert(id, Live { has_claim, may_gather, ..waiter });
             }
             (Change::Granted(token), Some(Phase::Queued)) => {
                 require(satisfies(&lease.parts, want), "it got something else than it asked for")?;
+                let held = self.wants(|live| live.phase.is_held());
+                require(queues::is_within_limit(&held, want), "that takes its queue past its limit")?;
                 let parts = lease.parts.clone();
                 self.live.insert(id, Live { phase: Phase::Running, token: Some(token), parts, ..waiter });
                 require(self.room().over_committed().is_none(), "its GPUs were not free")?;
             }
             (Change::Notice, Some(Phase::Running)) => {
-                let is_stronger =
-                    |other: &Live| other.phase == Phase::Queued && other.want.priority > want.priority;
-                let has_cause = cancelled || want.time_limit.is_some() || self.live.values().any(is_stronger);
-                require(has_cause, "nothing stronger was waiting")?;
+                let staying = self.wants(|live| live.phase == Phase::Running || live.has_claim);
+                let may_take =
+                    |it: &Live| it.phase == Phase::Queued && queues::may_take(&staying, it.want, want);
+                let has_cause = cancelled || want.time_limit.is_some() || self.live.values().any(may_take);
+                require(has_cause, "no waiter had a right to its room")?;
                 self.live.entry(id).and_modify(|live| live.phase = Phase::Stopping);
             }
             (Change::Ended(Outcome::Expired), Some(_))
@@ -72,7 +87,7 @@ impl Pool {
                 self.shows(lease) && (lease.phase.is_held() || *wait && lease.phase == Phase::Queued)
             }
             (Op::Acquire { want, wait: false, .. }, Answer::Refused(kind)) if kind == "no_room" => {
-                made.is_none() && (!self.room().fits(*want) || self.live.values().any(|live| live.has_claim))
+                made.is_none() && self.may_keep_out(*want)
             }
             (Op::Acquire { .. }, Answer::Refused(kind)) => {
                 kind == "lost" && made.is_some_and(|id| self.has_ended(id))
@@ -101,6 +116,22 @@ impl Pool {
             }
             _ => false,
         }
+    }
+
+    /// Whether there is no room for a newcomer, or what is free may be due to others.
+    fn may_keep_out(&self, want: Want) -> bool {
+        let held = self.wants(|live| live.phase.is_held());
+        let is_ahead = |it: &Live| it.want.priority >= want.priority || it.want.queue != want.queue;
+        let is_at_its_limit =
+            |it: &Live| it.want.queue == want.queue && !queues::is_within_limit(&held, it.want);
+        let mut waiters = self.live.values().filter(|live| live.phase == Phase::Queued);
+        !self.room().fits(want)
+            || !queues::is_within_limit(&held, want)
+            || waiters.any(|it| it.has_claim || is_ahead(it) && (it.may_gather || is_at_its_limit(it)))
+    }
+
+    fn wants(&self, counts: impl Fn(&Live) -> bool) -> Vec<Want> {
+        self.live.values().filter(|live| counts(live)).map(|live| live.want).collect()
     }
 
     fn shows(&self, lease: &Lease) -> bool {

@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
+use super::model::Pool;
 use super::{Counts, Demands, judge};
 use crate::history::*;
 
 const DEMANDS: Demands = Demands {
-    at_least: Counts { grants: 2, preemptions: 1, expiries: 1, elections: 1 },
+    at_least: Counts { grants: 2, preemptions: 1, expiries: 1, elections: 1, gathers: 0, reclaims: 0 },
     patience: Duration::from_secs(60),
 };
 
@@ -64,7 +65,7 @@ fn correct() -> History {
     let sightings = changes.into_iter().zip(1..).map(|((at_ms, lease, change), index)| Sighting {
         via: 1,
         at: at_ms * MS,
-        event: Event { index, change: Some((lease, change)) },
+        event: Event { index, change: Some((lease, change)), is_reclaim: false },
     });
     let ending = Ending {
         at: 4 * SECOND,
@@ -216,7 +217,11 @@ fn replicas_that_differ_are_caught() {
         |history| ending(history).replicas[2] = sample(3, 1),
         |history| drop(ending(history).replicas.pop()),
         |history| {
-            history.sightings.push(Sighting { via: 2, at: SECOND, event: Event { index: 1, change: None } })
+            history.sightings.push(Sighting {
+                via: 2,
+                at: SECOND,
+                event: Event { index: 1, change: None, is_reclaim: false },
+            })
         },
     ];
     for damage in damages {
@@ -244,4 +249,70 @@ fn a_crash_fails_the_run() {
 #[test]
 fn a_run_without_an_election_fails() {
     assert_eq!(objectors(|history| history.samples.truncate(1)), ["coverage"]);
+}
+
+/// A request for one GPU of pool 0, which has the GPU numbered `id` if it is granted.
+fn small(id: LeaseId, queue: Option<Queue>, priority: u32) -> Lease {
+    let (want, at) = (Want { queue, priority, ..Want::one_gpu(0, SECOND) }, id as u32 - 1);
+    Lease { want, parts: vec![Part { node: at / 2, gpu: at % 2, mib: GPU_MIB }], ..lease(id, Phase::Running) }
+}
+
+/// With `running` leases of the guest, and then `waiter`.
+fn pool_with(running: u64, waiter: &Lease) -> Pool {
+    let mut pool = Pool::default();
+    for lease in (1..=running).map(|id| small(id, Some(Queue::Guest), 1)) {
+        pool.change(&lease, Change::Submitted, false).unwrap();
+        pool.change(&lease, Change::Granted(lease.id), false).unwrap();
+    }
+    pool.change(waiter, Change::Submitted, false).unwrap();
+    pool
+}
+
+#[test]
+fn a_grant_past_a_limit_breaks_the_rules() {
+    for (queue, is_allowed) in [(Queue::Owner, true), (Queue::Guest, false)] {
+        let fourth = small(4, Some(queue), 1);
+        assert_eq!(pool_with(3, &fourth).change(&fourth, Change::Granted(4), false).is_ok(), is_allowed);
+    }
+}
+
+#[test]
+fn a_notice_needs_a_waiter_with_a_right_and_spares_a_guarantee() {
+    let (owner, guest) = (Some(Queue::Owner), Some(Queue::Guest));
+    let cases = [(2, owner, 0, true), (1, owner, 9, false), (2, None, 1, false), (1, guest, 2, true)];
+    for (running, queue, priority, is_allowed) in cases {
+        let mut pool = pool_with(running, &small(4, queue, priority));
+        assert_eq!(pool.change(&small(1, guest, 1), Change::Notice, false).is_ok(), is_allowed, "{queue:?}");
+    }
+}
+
+#[test]
+fn free_room_is_refused_only_while_a_waiter_as_strong_gathers_it() {
+    let refuses = |pool: &Pool, priority| {
+        let op = Op::Acquire { name: "refused".into(), want: small(3, None, priority).want, wait: false };
+        pool.allows(&op, &Answer::Refused("no_room".into()), None)
+    };
+    let gatherer = lease(2, Phase::Queued);
+    let mut pool = pool_with(1, &gatherer);
+    assert!(!refuses(&pool, 2));
+    pool.change(&gatherer, Change::Gathering, false).unwrap();
+    assert!(refuses(&pool, 2) && !refuses(&pool, 3));
+    pool.change(&gatherer, Change::Displaced, false).unwrap();
+    assert!(!refuses(&pool, 2));
+}
+
+#[test]
+fn at_the_end_a_guarantee_must_be_met_and_a_limit_may_keep_a_waiter() {
+    let is_overlooked = |queue| {
+        let mut history = correct();
+        let guests = (1..=3).map(|id| Lease { id: 10 + id, ..small(id, Some(Queue::Guest), 0) });
+        let waiter = Lease { id: 20, want: small(1, queue, 0).want, ..lease(1, Phase::Queued) };
+        ending(&mut history).leases.extend(guests.chain([waiter]));
+        let with_room = judge(&history, DEMANDS).iter().any(|it| it.checker == "goes-quiet");
+        ending(&mut history).leases.push(Lease { id: 14, ..small(4, Some(Queue::Owner), 0) });
+        (with_room, judge(&history, DEMANDS).iter().any(|it| it.checker == "goes-quiet"))
+    };
+    assert_eq!(is_overlooked(Some(Queue::Guest)), (false, false));
+    assert_eq!(is_overlooked(None), (true, false));
+    assert_eq!(is_overlooked(Some(Queue::Owner)), (true, true));
 }

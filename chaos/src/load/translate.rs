@@ -1,10 +1,13 @@
 //! Between the API's messages and the history's plain data.
 
-use gpulease::api;
+use std::path::Path;
+
+use anyhow::Result;
+use gpulease::{api, input};
 
 use crate::history::{
     Change, Event, GPU_MIB, GPUS_PER_NODE, Lease, MS, Micros, NODES_PER_POOL, Outcome, POOLS, Part, Phase,
-    Want,
+    Queue, SHARED_POOL, Want,
 };
 
 /// Fills in a message. They are not exhaustive, so a struct expression cannot.
@@ -35,6 +38,16 @@ pub fn fleet() -> Vec<api::Node> {
     (0..POOLS * NODES_PER_POOL).map(node).collect()
 }
 
+/// Without fair share, so that the order of waiters stays plain in the other pools.
+pub fn policy() -> Result<api::Policy> {
+    let mut text = String::from("fair_share = false\n");
+    for queue in Queue::ALL {
+        text += &format!("[queues.{}]\nguarantee.pool{SHARED_POOL} = {}\n", queue.name(), queue.guarantee());
+        text.extend(queue.limit().map(|gpus| format!("limit = {gpus}\n")));
+    }
+    Ok(input::parse_policy(&input::decode(Path::new("policy"), text.as_bytes())?)?)
+}
+
 pub fn acquire(name: &str, want: Want, wait: bool) -> api::AcquireRequest {
     let ms = |micros| (micros / MS) as u64;
     let request = message!(Request {
@@ -46,6 +59,7 @@ pub fn acquire(name: &str, want: Want, wait: bool) -> api::AcquireRequest {
         ttl_ms: Some(ms(want.ttl)),
         grace_ms: Some(ms(want.grace)),
         time_limit_ms: want.time_limit.map(ms),
+        queue: want.queue.map(|queue| queue.name().into()),
     });
     message!(AcquireRequest { request: Some(request), wait, request_id: Some(name.into()) })
 }
@@ -61,6 +75,7 @@ pub fn lease(lease: &api::Lease) -> Option<Lease> {
         ttl: micros(request.ttl_ms?),
         grace: micros(request.grace_ms?),
         time_limit: request.time_limit_ms.map(micros),
+        queue: Queue::ALL.into_iter().find(|queue| queue.name() == lease.queue),
     };
     let phase = match lease.status() {
         api::LeaseStatus::Queued => Phase::Queued,
@@ -90,13 +105,15 @@ pub fn lease(lease: &api::Lease) -> Option<Lease> {
 pub fn event(event: &api::Event) -> Event {
     let change = match event.kind.as_str() {
         "submitted" => Some(Change::Submitted),
+        "gathering" => Some(Change::Gathering),
         "claimed" => Some(Change::Claimed),
-        "displaced" => Some(Change::Displaced),
+        "displaced" | "claim_lost" => Some(Change::Displaced),
         "granted" => event.token.map(Change::Granted),
         "notice" => Some(Change::Notice),
         other => outcome(other).map(Change::Ended),
     };
-    Event { index: event.index, change: event.lease.zip(change) }
+    let is_reclaim = change == Some(Change::Notice) && event.detail.contains("guarantee");
+    Event { index: event.index, change: event.lease.zip(change), is_reclaim }
 }
 
 fn outcome(word: &str) -> Option<Outcome> {

@@ -3,7 +3,7 @@
 use fastrand::Rng;
 
 use super::Caller;
-use crate::history::{Answer, GPU_MIB, Lease, MS, MemberId, Micros, Op, Phase, Want};
+use crate::history::{Answer, GPU_MIB, Lease, MS, MemberId, Micros, Op, Phase, Queue, SHARED_POOL, Want};
 use crate::wait::pause;
 
 /// One lease in this many is abandoned at once, and as many again later.
@@ -20,6 +20,7 @@ pub fn random_want(pool: u32, rng: &mut Rng) -> Want {
         ttl: rng.i64(500..1_600) * MS,
         grace: rng.i64(500..900) * MS,
         time_limit: (rng.u8(..10) == 0).then(|| rng.i64(100..600) * MS),
+        queue: rng.choice(Queue::ALL).filter(|_| pool == SHARED_POOL),
     }
 }
 

@@ -10,7 +10,7 @@ use gpulease_chaos::load::translate;
 use gpulease_chaos::stage::Stage;
 use gpulease_chaos::{message, wait};
 
-use crate::{grant, release, unjudged};
+use crate::{AT_ONCE, grant, places, play, release, unjudged};
 
 const SELDOM: u64 = 1_000_000;
 const MIB: u64 = 1 << 20;
@@ -129,7 +129,8 @@ async fn a_power_cut_on_all_members_loses_nothing_acknowledged_however_large() -
 #[tokio::test]
 async fn others_renew_in_time_while_ten_thousand_leases_expire_together() -> Result<()> {
     const CROWD: usize = 10_000;
-    unjudged(SELDOM, async |stage| {
+    let _alone = places(AT_ONCE).await;
+    play(SELDOM, async |stage| {
         for number in 0..=CROWD as u64 / GPUS_PER_IMPORT {
             import(stage, number, "pool9").await?;
         }

@@ -1,4 +1,4 @@
-//! Tests on real coordinators. They run one at a time, since each fills a small machine.
+//! Tests on real coordinators. They mostly wait, so two fit a small machine at once.
 
 mod large;
 mod replication;
@@ -13,10 +13,16 @@ use gpulease_chaos::cluster::Setup;
 use gpulease_chaos::history::{Answer, Lease, Op, Want};
 use gpulease_chaos::stage::Stage;
 use gpulease_chaos::{binaries, run};
-use tokio::sync::Mutex;
+use tokio::sync::{Semaphore, SemaphorePermit};
 
-static TURN: Mutex<()> = Mutex::const_new(());
+const AT_ONCE: u32 = 2;
+static PLACES: Semaphore = Semaphore::const_new(AT_ONCE as usize);
 static BINARY: LazyLock<PathBuf> = LazyLock::new(|| binaries::built("gpulease").unwrap());
+
+/// With all the places, a test runs alone.
+async fn places(count: u32) -> SemaphorePermit<'static> {
+    PLACES.acquire_many(count).await.expect("it is never closed")
+}
 
 /// Where a test that fails leaves its logs.
 fn out() -> PathBuf {
@@ -29,7 +35,7 @@ fn setup(members: u64) -> Setup {
 
 /// Plays `script` on three new coordinators, and then has every checker judge what was recorded.
 async fn judged(snapshot_entries: u64, script: impl AsyncFnOnce(&mut Stage) -> Result<()>) -> Result<()> {
-    let _turn = TURN.lock().await;
+    let _place = places(1).await;
     let (dir, mut stage) = start(snapshot_entries).await?;
     stage.observe();
     let played = script(&mut stage).await;
@@ -44,7 +50,11 @@ async fn judged(snapshot_entries: u64, script: impl AsyncFnOnce(&mut Stage) -> R
 
 /// For a script that goes beyond the fleet that the checkers know, and so checks for itself.
 async fn unjudged(snapshot_entries: u64, script: impl AsyncFnOnce(&mut Stage) -> Result<()>) -> Result<()> {
-    let _turn = TURN.lock().await;
+    let _place = places(1).await;
+    play(snapshot_entries, script).await
+}
+
+async fn play(snapshot_entries: u64, script: impl AsyncFnOnce(&mut Stage) -> Result<()>) -> Result<()> {
     let (dir, mut stage) = start(snapshot_entries).await?;
     let played = script(&mut stage).await;
     stage.cluster.heal().and(played).map_err(|error| error.context(format!("see {}", dir.display())))?;

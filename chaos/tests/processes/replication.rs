@@ -99,7 +99,7 @@ async fn no_deadline_moves_when_the_wall_clock_jumps_an_hour_either_way() -> Res
 async fn a_crash_before_the_applied_index_is_recorded_skips_and_repeats_nothing() -> Result<()> {
     judged(50, async |stage| {
         let mut rng = Rng::with_seed(3);
-        stage.load(&mut rng)?;
+        stage.load(&mut rng).await?;
         for step in 1..=4 {
             let leader = stage.leader().await?;
             stage.die_at(leader, step).await?;

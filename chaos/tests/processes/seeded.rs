@@ -7,10 +7,10 @@ use gpulease_chaos::faults::Fault::{self, *};
 use gpulease_chaos::report::Report;
 use gpulease_chaos::run::{self, DEMANDS, Plan};
 
-use crate::{TURN, out, setup};
+use crate::{out, places, setup};
 
 async fn passes(members: u64, faults: &[Fault], seed: u64) -> Result<()> {
-    let _turn = TURN.lock().await;
+    let _place = places(1).await;
     let plan =
         Plan { setup: setup(members), faults: faults.into(), demands: DEMANDS, out: out(), keep: false };
     let mut report = Report::default();
@@ -35,7 +35,7 @@ async fn five_coordinators_keep_every_rule_under_kills_and_partitions() -> Resul
 
 #[tokio::test]
 async fn no_two_jobs_share_a_gpu_while_agents_are_killed_paused_and_cut_off() -> Result<()> {
-    let _turn = TURN.lock().await;
+    let _place = places(1).await;
     let tally = gpulease_chaos::jobs::run(&setup(3), &out(), 1).await?;
     assert!(tally.violations.is_empty() && tally.counts["processes"] > 20, "{tally:#?}");
     Ok(())
@@ -44,12 +44,13 @@ async fn no_two_jobs_share_a_gpu_while_agents_are_killed_paused_and_cut_off() ->
 #[cfg(debug_assertions)]
 #[tokio::test]
 async fn a_cluster_that_skips_its_syncs_fails_and_leaves_a_timeline() -> Result<()> {
-    let _turn = TURN.lock().await;
+    let _place = places(1).await;
     let (setup, out) = (Setup { plant: Some("skip-sync".into()), ..setup(3) }, tempfile::tempdir()?);
+    // A cluster that forgets its log would take long to meet any quota.
+    let demands = gpulease_chaos::check::Demands { at_least: Default::default(), ..DEMANDS };
     let faults = vec![Delay, PowerLossAll];
-    let run =
-        run::run(&Plan { setup, faults, demands: DEMANDS, out: out.path().into(), keep: false }, 3).await?;
-    assert!(run.violations.iter().any(|violation| violation.checker != "coverage"), "{:?}", run.violations);
+    let run = run::run(&Plan { setup, faults, demands, out: out.path().into(), keep: false }, 3).await?;
+    assert!(!run.violations.is_empty());
 
     let kept = run.kept.expect("a failing run is kept");
     let read = |name| std::fs::read_to_string(kept.join(name));

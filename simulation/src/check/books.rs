@@ -66,7 +66,8 @@ impl Books {
                 self.follow_calendar();
             }
             Fact::Submitted { lease, terms, .. } => {
-                let entry = Entry { terms: terms.clone(), phase: Phase::Waiting, parts: vec![], preemptions: 0 };
+                let entry =
+                    Entry { terms: terms.clone(), phase: Phase::Waiting, parts: vec![], preemptions: 0 };
                 self.live.insert(*lease, entry);
             }
             Fact::Gathers { lease, parts } => self.set(lease, Phase::Gathering, parts),
@@ -81,7 +82,9 @@ impl Books {
                 let passed = passed.map(|(id, _)| *id).collect();
                 self.set(lease, Phase::Running { since: *decided, passed }, parts);
             }
-            Fact::Notice { lease, .. } => _ = self.live.entry(*lease).and_modify(|it| it.phase = Phase::Leaving),
+            Fact::Notice { lease, .. } => {
+                _ = self.live.entry(*lease).and_modify(|it| it.phase = Phase::Leaving)
+            }
             Fact::Ended { lease, .. } => _ = self.live.remove(lease),
             _ => {}
         }
@@ -137,7 +140,8 @@ impl Books {
             queue.limit.is_some_and(|limit| theirs + waiter.gpus() > limit)
         });
         // Work that would not give room back must leave enough for those who are owed some.
-        let top = rules.queues.values().filter(|queue| queue.parent.is_none() && rules.class(terms).is_pinned);
+        let top =
+            rules.queues.values().filter(|queue| queue.parent.is_none() && rules.class(terms).is_pinned);
         let guaranteed = top.map(|queue| queue.guarantee).sum::<u64>();
         let withheld = rules.classes.iter().filter(|(name, class)| {
             terms.class.as_ref() != Some(name) && !(class.lends && self.can_yield(waiter))

@@ -18,7 +18,9 @@ pub(super) fn count(books: &Books, fact: &Fact, totals: &mut Totals) {
                     && other.parts.iter().any(|part| part.1 == 1_000_000 && is_ours(part.0))
             });
             totals.backfills += u64::from(is_backfill);
-            let fills = rules.path(&entry.terms).any(|(name, it)| it.limit == Some(books.staying_in(name) + entry.gpus()));
+            let fills = rules
+                .path(&entry.terms)
+                .any(|(name, it)| it.limit == Some(books.staying_in(name) + entry.gpus()));
             totals.limits_reached += u64::from(fills && !entry.is_staying());
         }
         Fact::Policy(new) => {

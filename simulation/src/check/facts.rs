@@ -70,13 +70,26 @@ pub enum Fact {
         decided: u64,
     },
     /// It keeps this room as the holders end.
-    Gathers { lease: u64, parts: Vec<Part> },
+    Gathers {
+        lease: u64,
+        parts: Vec<Part>,
+    },
     /// It is promised this room, and takes the room or the claims of `from`. Their facts follow.
-    Claimed { lease: u64, parts: Vec<Part>, from: Vec<u64>, decided: u64 },
+    Claimed {
+        lease: u64,
+        parts: Vec<Part>,
+        from: Vec<u64>,
+        decided: u64,
+    },
     /// It has lost what it gathered or claimed, or it is a job that is requeued.
-    Waits { lease: u64, was_preempted: bool },
+    Waits {
+        lease: u64,
+        was_preempted: bool,
+    },
     /// It must make way for a reservation. Its notice follows.
-    Cleared { lease: u64 },
+    Cleared {
+        lease: u64,
+    },
     Granted {
         lease: u64,
         token: u64,
@@ -127,7 +140,9 @@ pub enum Fact {
         digest: u64,
     },
     /// Long after the last fault nothing runs, and these wait for room alone.
-    Stalled { ready: Vec<u64> },
+    Stalled {
+        ready: Vec<u64>,
+    },
     /// The run is over: by itself, or because it went on too long after the last fault.
     Finished {
         is_quiet: bool,

@@ -44,7 +44,8 @@ pub(super) fn observe(books: &Books, fact: &Fact, report: &mut impl Report) {
 fn check_limits(books: &Books, lease: u64, counts: impl Fn(&u64, &Entry) -> bool, report: &mut impl Report) {
     for (name, queue) in books.rules.path(&books.live[&lease].terms) {
         let inside = books.live.iter().filter(|(_, entry)| books.rules.is_in(&entry.terms, name));
-        let total: u64 = inside.filter(|(id, it)| **id == lease || counts(id, it)).map(|it| it.1.gpus()).sum();
+        let total: u64 =
+            inside.filter(|(id, it)| **id == lease || counts(id, it)).map(|it| it.1.gpus()).sum();
         if let Some(limit) = queue.limit.filter(|limit| total > *limit) {
             report("limit", format!("lease {lease} takes queue {name} to {total}, past its {limit}"));
         }
@@ -52,7 +53,8 @@ fn check_limits(books: &Books, lease: u64, counts: impl Fn(&u64, &Entry) -> bool
 }
 
 fn check_nodes(books: &Books, lease: u64, parts: &[Part], report: &mut impl Report) {
-    let mut closed = parts.iter().filter_map(|part| books.rules.closed_to(&books.live[&lease].terms, part.0.node()));
+    let mut closed =
+        parts.iter().filter_map(|part| books.rules.closed_to(&books.live[&lease].terms, part.0.node()));
     if closed.any(|during| during.contains(&books.wall)) {
         report("limit", format!("lease {lease} gets a node that is reserved for others"));
     }
@@ -63,7 +65,9 @@ fn check_taking(books: &Books, lease: u64, other: u64, decided: u64, report: &mu
     let (rules, taker, victim) = (&books.rules, &books.live[&lease], &books.live[&other]);
     let is_for_reserve = books.is_within_reserve(taker);
     let (is_young, has_borrowed) = match &victim.phase {
-        Phase::Running { since, passed } => (is_cut_short(*since, rules.min_run, decided), passed.contains(&lease)),
+        Phase::Running { since, passed } => {
+            (is_cut_short(*since, rules.min_run, decided), passed.contains(&lease))
+        }
         _ => (false, false),
     };
     let protections = [
@@ -77,7 +81,8 @@ fn check_taking(books: &Books, lease: u64, other: u64, decided: u64, report: &mu
 
     let (ours, theirs) = (rules.strength(&taker.terms), rules.strength(&victim.terms));
     let topmost = rules.apart(&taker.terms, &victim.terms).pop();
-    let is_owed = topmost.is_some_and(|(name, queue)| books.staying_in(name) + taker.gpus() <= queue.guarantee);
+    let is_owed =
+        topmost.is_some_and(|(name, queue)| books.staying_in(name) + taker.gpus() <= queue.guarantee);
     let may_move = rules.defragments && ours == theirs && victim.gpus() < taker.gpus();
     if !(ours > theirs || is_owed || is_for_reserve || has_borrowed || may_move) {
         report("no-right", format!("lease {lease} takes the room of lease {other} without a right to it"));

@@ -23,7 +23,8 @@ impl Progress {
             Fact::Settled => {
                 // While a lease is under notice, room may rightly be kept idle for a claim.
                 let is_calm = books.live.values().all(|entry| entry.phase != Phase::Leaving);
-                let able = books.live.iter().find(|(id, it)| is_calm && !it.is_held() && could_fit(books, **id));
+                let able =
+                    books.live.iter().find(|(id, it)| is_calm && !it.is_held() && could_fit(books, **id));
                 let since = |lease| self.overlooked.filter(|known| known.0 == lease).unwrap_or((lease, at));
                 self.overlooked = able.map(|(&lease, _)| since(lease));
             }
@@ -60,10 +61,12 @@ fn could_fit(books: &Books, lease: u64) -> bool {
 
     let need = waiter.terms.need;
     let has_left = |&(resource, capacity): &Part, wanted: u64| {
-        capacity.saturating_sub(taken.iter().filter(|part| part.0 == resource).map(|part| part.1).sum()) >= wanted
+        capacity.saturating_sub(taken.iter().filter(|part| part.0 == resource).map(|part| part.1).sum())
+            >= wanted
     };
     let usable_gpus = |at: usize| {
-        let here = books.fleet.iter().filter(|part| matches!(part.0, Resource::Gpu { node, .. } if node == at));
+        let here =
+            books.fleet.iter().filter(|part| matches!(part.0, Resource::Gpu { node, .. } if node == at));
         here.filter(|gpu| has_left(gpu, need.of_each_gpu)).count()
     };
     let able = books.fleet.iter().filter(|part| {
@@ -84,7 +87,8 @@ fn must_yield(books: &Books, holder: &Entry, waiter: &Entry) -> bool {
 /// Whether another waits for more of a limit that they share, which it may then have first.
 fn is_behind_a_limit(books: &Books, waiter: &Entry) -> bool {
     books.rules.path(&waiter.terms).any(|(name, queue)| {
-        let mut waiters = books.live.values().filter(|it| !it.is_held() && books.rules.is_in(&it.terms, name));
+        let mut waiters =
+            books.live.values().filter(|it| !it.is_held() && books.rules.is_in(&it.terms, name));
         let left = |limit: u64| limit.saturating_sub(books.staying_in(name));
         queue.limit.is_some_and(|limit| waiters.any(|it| (left(limit) + 1..=limit).contains(&it.gpus())))
     })

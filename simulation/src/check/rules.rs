@@ -81,7 +81,8 @@ impl Rules {
 
     /// When the node is set aside for others, if that is not over.
     pub fn closed_to(&self, terms: &Terms, node: usize) -> Option<&Range<u64>> {
-        let barring = self.reservation.as_ref().filter(|it| it.node == node && !it.users.contains(&terms.user));
+        let barring =
+            self.reservation.as_ref().filter(|it| it.node == node && !it.users.contains(&terms.user));
         barring.map(|it| &it.during)
     }
 }

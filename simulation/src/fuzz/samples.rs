@@ -15,6 +15,15 @@ const TRACE: &str = "name,gpus,gpu_milli,gpu_memory,cpus,memory,model,priority\n
                      a,2,,,4,1GiB,T4,1\nb,1,500,,,,,0\nc,,,4GiB,,,A100|T4,2\nd,1,,,,,T4,3\n";
 const POLICY: &str = "max_share = \"90%\"\nmax_grace = \"1m\"\ndefault_grace = 2\n\n\
                       [users.ada]\nmax_priority = 7\nmax_share = 0.25\nspread = true\n";
+/// Every section. At the start of 1970 the window and the first reservation are open.
+const SHARING: &str = "time_zone = 'Europe/Berlin'\nmin_run = '1s'\nmax_preemptions = 2\nageing = '2s'\n\
+    gather_depth = 2\nlend_gathered = true\ndefragment = true\ncpus_per_gpu = 0.5\ntopology = ['rack']\n\
+    [queues.lab]\nguarantee = { any = 2, T4 = 1 }\nweight = 2\nbudget = 5\nperiod = 'week'\n\
+    [queues.vision]\nparent = 'lab'\nmembers = ['root']\nguarantee = 1\nlimit = 2.5\npriority = -1\n\
+    [classes.inference]\nreserve = { A100 = 1 }\nlend_grace = '2s'\n\
+    [windows.night]\ndays = 'mon-fri'\nfrom = '20:00'\nto = '08:00'\nqueues.vision = { limit = 3 }\n\
+    [reservations.course]\nstart = '1970-01-01 01:00'\nend = '2027-01-11 17:00'\nnodes = ['n2']\n\
+    queue = 'lab'\ngpus = 1\n";
 
 fn bytes_of(texts: &[&str]) -> Vec<Vec<u8>> {
     texts.iter().map(|text| text.as_bytes().into()).collect()
@@ -53,7 +62,7 @@ pub fn traces() -> Vec<Vec<u8>> {
 }
 
 pub fn policies() -> Vec<Vec<u8>> {
-    bytes_of(&[POLICY, "Spread = 'TRUE'\r\nusers = { bob = { max-share = 1e-1 } }"])
+    bytes_of(&[POLICY, SHARING, "Spread = 'TRUE'\r\nusers = { bob = { max-share = 1e-1 } }"])
 }
 
 pub fn messages() -> Vec<Vec<u8>> {
@@ -61,20 +70,23 @@ pub fn messages() -> Vec<Vec<u8>> {
     let full = &mut requests[1];
     (full.nodes, full.ttl_ms, full.grace_ms, full.time_limit_ms) = (Some(2), Some(900), Some(800), Some(700));
     (full.min_gpu_memory_mib, full.min_capability, full.spread) = (Some(1), Some("7.5".into()), true);
+    (requests[2].queue, requests[2].class) = (Some("default".into()), Some("interactive".into()));
     let requests = requests.into_iter().map(|request| (0, request.encode_to_vec()));
     let nodes = parse_nodes(&source(NODES)).unwrap().into_iter().map(|node| (1, node.encode_to_vec()));
-    let policy = (2, parse_policy(&source(POLICY)).unwrap().encode_to_vec());
+    let [policy, sharing] =
+        [POLICY, SHARING].map(|it| (2, parse_policy(&source(it)).unwrap().encode_to_vec()));
     let (job, report) = ((3, job().encode_to_vec()), (4, report(&[(2, Some(1))]).encode_to_vec()));
     requests
         .chain(nodes)
-        .chain([policy, job, report])
+        .chain([policy, sharing, job, report])
         .map(|(kind, message)| [vec![kind], message].concat())
         .collect()
 }
 
 /// Batches that could follow [`busy_ledger`], with every kind of command between them.
 pub fn proposals() -> Vec<Vec<u8>> {
-    let nodes = vec![wire::node_from(&gpulease::input::simulated_node("n3", "1xT4").unwrap()).unwrap()];
+    let node = |gpus| vec![wire::node_from(&gpulease::input::simulated_node("n3", gpus).unwrap()).unwrap()];
+    let (nodes, larger) = (node("1xT4"), node("2xT4"));
     let hash = SecretHash([1; 32]);
     let groups = [
         vec![acquire(3, 8), Call::Renew { lease: 1, token: None }],
@@ -83,12 +95,16 @@ pub fn proposals() -> Vec<Vec<u8>> {
             Call::Release { lease: 2, token: None, force: false },
             Call::Release { lease: 1, token: None, force: true },
         ],
-        vec![
-            Call::SetPolicy(wire::policy_from(&parse_policy(&source(POLICY)).unwrap()).unwrap()),
-            acquire(2, 1_001),
-        ],
+        vec![set_policy(POLICY), acquire(2, 1_001)],
         vec![Call::CreateToken { hash, caller: admin("eve") }, Call::RevokeToken { id: hash.id() }],
         vec![submit(job()), heartbeat(&[(4, Some(1))]), Call::Cancel(Target { id: 7, with_array: true })],
+        vec![set_policy(SHARING), acquire(3, 0)],
+        vec![
+            Call::ImportNodes { nodes: larger, dry_run: false },
+            acquire(3, 0),
+            acquire(0, 0),
+            acquire(3, 0),
+        ],
         vec![Call::RemoveNode("n2".into()), heartbeat(&[(4, None)])],
     ];
     let batches = groups.map(|calls| decide(&mut busy_ledger(), "root", calls));
@@ -97,7 +113,9 @@ pub fn proposals() -> Vec<Vec<u8>> {
 }
 
 pub fn images() -> Vec<Vec<u8>> {
-    vec![minicbor::to_vec(busy_ledger().image()).unwrap()]
+    let mut shared = busy_ledger();
+    decide(&mut shared, "root", vec![set_policy(SHARING), acquire(0, 0), acquire(3, 0)]);
+    [busy_ledger(), shared].map(|ledger| minicbor::to_vec(ledger.image()).unwrap()).into()
 }
 
 const OPEN: Proposal = Proposal::Open { founder: SecretHash([0; 32]), unix_ms: 0 };
@@ -144,6 +162,10 @@ fn job() -> api::SubmitJobRequest {
     let mut job = api::SubmitJobRequest::new(request, ["python", "train.py"]);
     (job.array, job.array_throttle, job.retries) = (vec![0, 2], Some(1), Some(1));
     job
+}
+
+fn set_policy(text: &str) -> Call {
+    Call::SetPolicy(wire::policy_from(&parse_policy(&source(text)).unwrap()).unwrap())
 }
 
 fn submit(job: api::SubmitJobRequest) -> Call {

@@ -57,7 +57,8 @@ pub fn simulate(seed: u64, trace: bool) -> Run {
     let mut rng = Rng::new(seed);
     let nodes = rng.within(2..4);
     let machines: Vec<_> = (0..nodes).map(|number| Machine::new(number, &mut rng)).collect();
-    let admin = Admin::new(seed, machines.iter().map(Machine::name).collect(), 2 * nodes, STORM_ENDS, &mut rng);
+    let admin =
+        Admin::new(seed, machines.iter().map(Machine::name).collect(), 2 * nodes, STORM_ENDS, &mut rng);
     let totals = Totals { seeds: 1, seeds_with_a_policy: admin.has_policy.into(), ..Totals::default() };
     let ledger = Ledger::default();
     let leader = Leader::new(ledger.clone(), Time(0));
@@ -149,7 +150,8 @@ impl World {
     fn administer(&mut self) {
         let (fact, change) = self.admin.act(self.now, &self.ledger, &mut self.rng);
         fact.into_iter().for_each(|fact| self.tell(fact));
-        let lacks_one = self.admin.has_policy && self.is_stormy() && self.ledger.policy().sharing.queues.is_empty();
+        let lacks_one =
+            self.admin.has_policy && self.is_stormy() && self.ledger.policy().sharing.queues.is_empty();
         if let Some(policy) = change.or_else(|| lacks_one.then(|| self.admin.policy(&mut self.rng))) {
             self.leader.submit(admin(), Call::SetPolicy(policy), None);
         }

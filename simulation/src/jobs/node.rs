@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 
 use gpulease::ledger::Ledger;
-use gpulease::model::{Agent, Ending, EndingKind, Name, Node, Report, Span, Step, Steward, Time, Token, Want};
+use gpulease::model::{
+    Agent, Ending, EndingKind, Name, Node, Report, Span, Step, Steward, Time, Token, Want,
+};
 use gpulease::wire;
 
 use super::check::{Process, Records};

@@ -154,11 +154,7 @@ impl Client {
             if stage.admin.has_policy {
                 (request.queue, request.class) = Admin::choices(self.id % USERS, &mut stage.rng);
             }
-            self.state = State::Asking(Ask {
-                request,
-                wait: stage.rng.percent(85),
-                key,
-            });
+            self.state = State::Asking(Ask { request, wait: stage.rng.percent(85), key });
         }
         self.next_call = stage.now() + TIMEOUT;
         let call = match &self.state {

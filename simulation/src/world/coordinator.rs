@@ -179,7 +179,7 @@ impl Coordinator {
                 leader.shed().into_iter().for_each(|ticket| answer(ticket, None, stage));
             }
             let wall = match stage.weather.is_wall_wild {
-                true => stage.rng.within(0..1 << 41),
+                true => Rng::new(stage.now() >> 20).within(0..1 << 41),
                 false => stage.admin.wall(stage.now()) + self.id as u64 * WALL_SKEW_MS,
             };
             let Some(batch) = leader.step(now, wall) else {

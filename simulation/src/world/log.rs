@@ -40,7 +40,8 @@ impl Log {
         let snapshot_every = stage.rng.pick(&[50, 100, 200]);
         let mut log = Log { entries: Vec::new(), snapshot_every, witness: Replica::default() };
         let mut commands = vec![Command::PutNodes(stage.fleet.nodes())];
-        commands.extend(stage.admin.has_policy.then(|| Command::SetPolicy(stage.admin.policy(&mut stage.rng))));
+        commands
+            .extend(stage.admin.has_policy.then(|| Command::SetPolicy(stage.admin.policy(&mut stage.rng))));
         let import = Batch { epoch: 1, sequence: 1, elapsed: Span(0), unix_ms: 0, commands };
         for proposal in [OPEN, Proposal::Batch(import)] {
             log.commit(Rc::new(Entry { id: 0, proposer: 0, term: 0, decided: 0, proposal }), stage);

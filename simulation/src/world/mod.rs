@@ -62,9 +62,8 @@ impl World {
         let log = Log::new(&mut stage);
         let members = stage.rng.pick(&[3, 3, 3, 5]);
         let coordinators = (0..members).map(|id| Coordinator::new(id, &mut stage.rng)).collect();
-        let clients = (0..stage.rng.within(3..8))
-            .map(|id| Client::new(id as usize, members, &mut stage))
-            .collect();
+        let clients =
+            (0..stage.rng.within(3..8)).map(|id| Client::new(id as usize, members, &mut stage)).collect();
         stage.after(0..1, Event::Election { forced: true });
         stage.after(0..1_000 * MS, Event::Fault { is_ambush: false });
         stage.after(0..1_000 * MS, Event::Admin);

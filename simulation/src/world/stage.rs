@@ -9,8 +9,8 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use super::log::Entry;
-use super::{MS, STORM_ENDS, client, coordinator};
 use super::workload::Fleet;
+use super::{MS, STORM_ENDS, client, coordinator};
 use crate::admin::Admin;
 use crate::check::{Checkers, Fact, Moment, seconds};
 use crate::rng::Digest;
@@ -46,7 +46,7 @@ pub struct Weather {
     /// Faults just after a lease has changed.
     pub ambushes: u64,
     pub longest_lull: u64,
-    /// The wall clock reads anything at all. Only a policy may depend on it.
+    /// The wall clock jumps to any date, about once a second. Only a policy may depend on it.
     pub is_wall_wild: bool,
 }
 
