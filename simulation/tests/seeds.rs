@@ -1,5 +1,7 @@
 //! A short set of seeds passes, a seed replays exactly, and every planted bug is caught.
 
+mod cases;
+
 use gpulease_simulation::{Totals, jobs, simulate};
 
 #[test]

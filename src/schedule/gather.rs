@@ -66,8 +66,14 @@ impl Gatherer {
             (ours, theirs) if ours != theirs => theirs,
             // One guarantee does not give way to another's priority.
             (true, _) if seeker.ledger.rules().branch_of(&self.lease).name != seeker.branch.name => false,
-            _ => rank > self.rank,
+            _ => rank > self.rank || (rank == self.rank && self.is_behind(seeker)),
         }
+    }
+
+    /// Unless use or size orders equals, the older is ahead.
+    fn is_behind(&self, seeker: &Seeker<'_>) -> bool {
+        let is_by_age = !seeker.ledger.rules().is_fair && !seeker.ledger.policy().sharing.favor_short;
+        is_by_age && seeker.id().is_some_and(|id| id < self.id)
     }
 
     /// The most harmless way in which `seeker` may use this room, if any.

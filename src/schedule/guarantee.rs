@@ -86,6 +86,22 @@ pub fn may_take<'a>(seeker: &Seeker<'_>, others: impl Iterator<Item = &'a Lease>
     })
 }
 
+/// Whether the seeker would take a queue of its own past its guarantee, by ousting a lease that the
+/// guarantee holds and that has got its room while the seeker waited. An outsider could then preempt
+/// the seeker, the ousted lease would reclaim from the outsider, and so on for ever.
+pub fn would_expose(seeker: &Seeker<'_>, more: &Gpus, gone: &[&Lease]) -> bool {
+    let (ledger, rules) = (seeker.ledger, seeker.ledger.rules());
+    let has_passed =
+        |other: &Lease| other.held().zip(seeker.lease).is_none_or(|(grant, own)| own.queued_at() <= grant.at);
+    rules.along(seeker.branch).filter(|branch| !branch.queue.guarantee.is_empty()).any(|branch| {
+        let mut ours = gone.iter().filter(|other| rules.branch_of(other).path.contains(&branch.name));
+        let mut left = ledger.tally(&Party::Queue(branch.name.clone())).staying.clone();
+        ours.clone().for_each(|other| left.shift_all(&ledger.gpus_in(other.slices()), -1));
+        let holds = |gpus: &Gpus| is_within(&branch.queue.guarantee, &left, gpus);
+        !holds(more) && ours.any(|other| has_passed(other) && holds(&ledger.gpus_in(other.slices())))
+    })
+}
+
 /// Whether `more` GPUs that cannot be preempted would leave some guarantee that cannot be met.
 pub fn is_endangered(seeker: &Seeker<'_>, more: &Gpus) -> bool {
     let (ledger, rules) = (seeker.ledger, seeker.ledger.rules());

@@ -176,7 +176,7 @@ fn justify(taker: &Taker<'_>, plan: Plan) -> Option<Plan> {
     let gone: Vec<&Lease> = ids.filter_map(|&id| ledger.lease(id)).map(|it| &**it).collect();
     share::check_without(seeker, &gpus, Some(&gone)).ok()?;
     let holds = match taker.ground {
-        Ground::Usual => true,
+        Ground::Usual => !guarantee::would_expose(seeker, &gpus, &gone),
         Ground::Reserve { .. } => share::is_within_reserve(seeker, &gpus),
         Ground::Defragment(free) => defragment::all_fit_elsewhere(free, seeker, &gone, &plan.claim.slices),
     };

@@ -1,15 +1,19 @@
-//! `progress`: a waiter that could have room gets it, and after the last fault all goes quiet.
+//! `progress`: a waiter that could have room gets it, claims do not go in circles, and after the last fault all goes quiet.
 
 use super::books::{Books, Entry, Phase};
 use super::{Fact, Moment, Part, Report, Resource, Rules};
 
 /// The steady time for which a waiter may be overlooked.
 const PATIENCE: u64 = 100_000;
+/// Far more claims than can follow from one lease's coming or going.
+const MOST_CLAIMS: u32 = 60;
 
 #[derive(Default)]
 pub struct Progress {
     /// A waiter that should be moving, and since when.
     overlooked: Option<(u64, Moment)>,
+    /// Since a lease last came or went for good, or the policy changed.
+    claims: u32,
 }
 
 impl Progress {
@@ -27,6 +31,16 @@ impl Progress {
                     books.live.iter().find(|(id, it)| is_calm && !it.is_held() && could_fit(books, **id));
                 let since = |lease| self.overlooked.filter(|known| known.0 == lease).unwrap_or((lease, at));
                 self.overlooked = able.map(|(&lease, _)| since(lease));
+            }
+            Fact::Submitted { .. } | Fact::Ended { .. } | Fact::Policy(_) => self.claims = 0,
+            Fact::Claimed { lease, .. } => {
+                self.claims += 1;
+                if self.claims > MOST_CLAIMS {
+                    report(
+                        "progress",
+                        format!("lease {lease} and others take room from each other in circles"),
+                    );
+                }
             }
             Fact::Stalled { ready } => {
                 for lease in ready.iter().filter(|id| !books.is_held_back(&books.live[id], |_| false)) {
@@ -80,7 +94,7 @@ fn could_fit(books: &Books, lease: u64) -> bool {
 fn must_yield(books: &Books, holder: &Entry, waiter: &Entry) -> bool {
     let rules = &books.rules;
     (rules.min_run == 0 && !rules.ages && books.can_yield(holder) && rules.class(&holder.terms).reserve == 0)
-        && rules.apart(&holder.terms, &waiter.terms).iter().all(|(_, queue)| queue.guarantee == 0)
+        && rules.path(&holder.terms).all(|(_, queue)| queue.guarantee == 0)
         && rules.strength(&holder.terms) < rules.strength(&waiter.terms)
 }
 
