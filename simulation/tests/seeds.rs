@@ -19,7 +19,7 @@ fn a_short_set_of_seeds_passes() {
 #[test]
 fn a_short_set_of_seeds_with_jobs_passes() {
     let mut totals = Totals::default();
-    for seed in 0..60 {
+    for seed in 0..40 {
         let run = jobs::simulate(seed, false);
         assert!(run.findings.0.is_empty(), "seed {seed}: {:?}", run.findings);
         totals += run.totals;

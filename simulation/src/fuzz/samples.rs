@@ -12,7 +12,8 @@ use prost::Message;
 
 const NODES: &str = "name,gpus,model,cpus,memory,uuids\nn1,2,T4,8,64GiB,a|b\nn2,1,A100,0.5,1T,c\n";
 const TRACE: &str = "name,gpus,gpu_milli,gpu_memory,cpus,memory,model,priority\n\
-                     a,2,,,4,1GiB,T4,1\nb,1,500,,,,,0\nc,,,4GiB,,,A100|T4,2\nd,1,,,,,T4,3\n";
+                     a,2,,,4,1GiB,T4,1\nb,1,500,,,,,0\nc,,,4GiB,,,A100|T4,2\nd,1,,,,,T4,3\n\
+                     e,1,,,,,V100,0\nf,2,,,,,V100,0\n";
 const POLICY: &str = "max_share = \"90%\"\nmax_grace = \"1m\"\ndefault_grace = 2\n\n\
                       [users.ada]\nmax_priority = 7\nmax_share = 0.25\nspread = true\n";
 /// Every section. At the start of 1970 the window and the first reservation are open.
@@ -86,7 +87,7 @@ pub fn messages() -> Vec<Vec<u8>> {
 /// Batches that could follow [`busy_ledger`], with every kind of command between them.
 pub fn proposals() -> Vec<Vec<u8>> {
     let node = |gpus| vec![wire::node_from(&gpulease::input::simulated_node("n3", gpus).unwrap()).unwrap()];
-    let (nodes, larger) = (node("1xT4"), node("2xT4"));
+    let (nodes, larger) = (node("1xT4"), node("2xV100"));
     let hash = SecretHash([1; 32]);
     let groups = [
         vec![acquire(3, 8), Call::Renew { lease: 1, token: None }],
@@ -101,9 +102,9 @@ pub fn proposals() -> Vec<Vec<u8>> {
         vec![set_policy(SHARING), acquire(3, 0)],
         vec![
             Call::ImportNodes { nodes: larger, dry_run: false },
-            acquire(3, 0),
-            acquire(0, 0),
-            acquire(3, 0),
+            acquire(4, 0),
+            acquire(5, 0),
+            acquire(4, 0),
         ],
         vec![Call::RemoveNode("n2".into()), heartbeat(&[(4, None)])],
     ];
