@@ -85,6 +85,7 @@ impl Admin {
             gather_depth: rng.pick(&[0, 1, 4, 4, 4]),
             lend_gathered: rng.percent(50),
             defragment: rng.percent(50),
+            favor_short: rng.percent(25),
             ageing: Span::secs(rng.pick(&[2, 3_600, 3_600])),
             half_life: Span::secs(rng.pick(&[10, 3_600])),
             ..Sharing::default()

@@ -18,7 +18,8 @@ const POLICY: &str = "max_share = \"90%\"\nmax_grace = \"1m\"\ndefault_grace = 2
                       [users.ada]\nmax_priority = 7\nmax_share = 0.25\nspread = true\n";
 /// Every section. At the start of 1970 the window and the first reservation are open.
 const SHARING: &str = "time_zone = 'Europe/Berlin'\nmin_run = '1s'\nmax_preemptions = 2\nageing = '2s'\n\
-    gather_depth = 2\nlend_gathered = true\ndefragment = true\ncpus_per_gpu = 0.5\ntopology = ['rack']\n\
+    gather_depth = 2\nlend_gathered = true\ndefragment = true\nfavor_short = true\n\
+    cpus_per_gpu = 0.5\ntopology = ['rack']\n\
     [queues.lab]\nguarantee = { any = 2, T4 = 1 }\nweight = 2\nbudget = 5\nperiod = 'week'\n\
     [queues.vision]\nparent = 'lab'\nmembers = ['root']\nguarantee = 1\nlimit = 2.5\npriority = -1\n\
     [classes.inference]\nreserve = { A100 = 1 }\nlend_grace = '2s'\n\
