@@ -12,15 +12,17 @@ const DEATHS: u8 = 12;
 /// The pools are small, so that most requests have to wait or preempt.
 pub fn random_want(pool: u32, rng: &mut Rng) -> Want {
     let (nodes, quarters) = [(1, 1), (1, 2), (1, 2), (1, 4), (1, 4), (1, 4), (1, 8), (2, 4)][rng.usize(..8)];
+    let queue = rng.choice(Queue::ALL).filter(|_| pool == SHARED_POOL);
     Want {
         pool,
         nodes,
         mib: quarters * GPU_MIB / 4,
-        priority: rng.u32(..4),
+        // The owner is seldom the stronger, so it needs its guarantee.
+        priority: rng.u32(..if queue == Some(Queue::Owner) { 2 } else { 4 }),
         ttl: rng.i64(500..1_600) * MS,
         grace: rng.i64(500..900) * MS,
         time_limit: (rng.u8(..10) == 0).then(|| rng.i64(100..600) * MS),
-        queue: rng.choice(Queue::ALL).filter(|_| pool == SHARED_POOL),
+        queue,
     }
 }
 
