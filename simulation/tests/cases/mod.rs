@@ -58,7 +58,7 @@ impl Cluster {
 /// outsider displaces that, and the small one reclaims again.
 #[test]
 fn a_guarantee_and_two_priorities_do_not_displace_each_other_for_ever() {
-    let mut cluster = Cluster::new(1, "2xT4", "[queues.lab]\nguarantee = 1");
+    let mut cluster = Cluster::new(1, "2xT4", "gather_depth = 0\n[queues.lab]\nguarantee = 1");
     let holder = cluster.acquire("default", 2.0, 3);
     cluster.acquire("default", 2.0, 2);
     cluster.acquire("lab", 2.0, 1);
