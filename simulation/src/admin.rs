@@ -34,12 +34,15 @@ pub struct Admin {
     /// When the window opens, in real time.
     opens: u64,
     reservation: Reservation,
+    /// At its last look. One look may fall between two passes of the scheduler.
+    was_idle: bool,
 }
 
 impl Admin {
     pub fn new(seed: u64, nodes: Vec<Name>, gpus: u64, storm_ends: u64, rng: &mut Rng) -> Admin {
         let (opens, reservation) = (rng.within(2..14) * SECOND, Reservation::default());
-        let mut admin = Admin { has_policy: seed % 2 == 1, nodes, gpus, storm_ends, opens, reservation };
+        let mut admin =
+            Admin { has_policy: seed % 2 == 1, nodes, gpus, storm_ends, opens, reservation, was_idle: false };
         let start = rng.within(3 * SECOND..20 * SECOND);
         admin.reservation = Reservation {
             start_unix_ms: admin.wall(start) / 1_000 * 1_000,
@@ -65,12 +68,13 @@ impl Admin {
 
     /// Called once a second. When only waiters are left after the storm, the policy may be keeping
     /// them out for good: the checkers are asked whether it is, and then it is lifted.
-    pub fn act(&self, now: u64, ledger: &Ledger, rng: &mut Rng) -> (Option<Fact>, Option<Policy>) {
+    pub fn act(&mut self, now: u64, ledger: &Ledger, rng: &mut Rng) -> (Option<Fact>, Option<Policy>) {
         if self.has_policy && now < self.storm_ends {
             return (None, rng.percent(10).then(|| self.policy(rng)));
         }
         let is_idle = ledger.live_count() > 0 && ledger.leases(0, false).all(|lease| lease.is_queued());
-        if !self.has_policy || now < self.storm_ends + RECOVERY || !is_idle {
+        let is_stalled = std::mem::replace(&mut self.was_idle, is_idle) && is_idle;
+        if !self.has_policy || now < self.storm_ends + RECOVERY || !is_stalled {
             return (None, None);
         }
         let ready = ledger.queue().filter(|lease| lease.wants_room()).map(|lease| lease.id).collect();

@@ -88,17 +88,27 @@ pub fn may_take<'a>(seeker: &Seeker<'_>, others: impl Iterator<Item = &'a Lease>
 
 /// Whether the seeker would take a queue of its own past its guarantee, by ousting a lease that the
 /// guarantee holds and that has got its room while the seeker waited. An outsider could then preempt
-/// the seeker, the ousted lease would reclaim from the outsider, and so on for ever.
+/// the seeker, the ousted lease would reclaim from the outsider, and so on for ever. The same goes for
+/// the reserve of its class.
 pub fn would_expose(seeker: &Seeker<'_>, more: &Gpus, gone: &[&Lease]) -> bool {
     let (ledger, rules) = (seeker.ledger, seeker.ledger.rules());
     let has_passed =
         |other: &Lease| other.held().zip(seeker.lease).is_none_or(|(grant, own)| own.queued_at() <= grant.at);
-    rules.along(seeker.branch).filter(|branch| !branch.queue.guarantee.is_empty()).any(|branch| {
-        let mut ours = gone.iter().filter(|other| rules.branch_of(other).path.contains(&branch.name));
-        let mut left = ledger.tally(&Party::Queue(branch.name.clone())).staying.clone();
+    let is_exposed = |party: Party, quota: &Quota, is_ours: &dyn Fn(&Lease) -> bool| {
+        let mut ours = gone.iter().filter(|other| is_ours(other));
+        let mut left = ledger.tally(&party).staying.clone();
         ours.clone().for_each(|other| left.shift_all(&ledger.gpus_in(other.slices()), -1));
-        let holds = |gpus: &Gpus| is_within(&branch.queue.guarantee, &left, gpus);
+        let holds = |gpus: &Gpus| is_within(quota, &left, gpus);
         !holds(more) && ours.any(|other| has_passed(other) && holds(&ledger.gpus_in(other.slices())))
+    };
+    let mut guaranteed = rules.along(seeker.branch).filter(|branch| !branch.queue.guarantee.is_empty());
+    let class = &seeker.request.class;
+    guaranteed.any(|Branch { name, queue, .. }| {
+        is_exposed(Party::Queue(name.clone()), &queue.guarantee, &|it| {
+            rules.branch_of(it).path.contains(name)
+        })
+    }) || rules.reserves().filter(|(name, _)| class.as_ref() == Some(name)).any(|(name, own)| {
+        is_exposed(Party::Class(name.clone()), &own.reserve, &|it| it.request.class == *class)
     })
 }
 

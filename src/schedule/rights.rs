@@ -71,7 +71,7 @@ impl<'a> Taker<'a> {
             }
         };
         let can_yield = ledger.can_yield(&other.request, other.job.as_deref().filter(|_| grant.is_some()));
-        (can_yield && !self.is_in_reserve(other) && self.may_take([other].into_iter())).then_some(right)
+        (can_yield && self.may_take([other].into_iter())).then_some(right)
     }
 
     /// Its right to that room now.
@@ -84,22 +84,24 @@ impl<'a> Taker<'a> {
         Some(right)
     }
 
-    /// Whether guarantees let it take all of `others` together.
-    pub fn may_take<'o>(&self, others: impl Iterator<Item = &'o Lease>) -> bool {
-        matches!(self.ground, Ground::Reserve { spares_guarantees: false })
-            || guarantee::may_take(self.seeker, others)
+    /// Whether guarantees and reserves let it take all of `others` together.
+    pub fn may_take<'o>(&self, others: impl Iterator<Item = &'o Lease> + Clone) -> bool {
+        !self.cuts_into_a_reserve(others.clone())
+            && (matches!(self.ground, Ground::Reserve { spares_guarantees: false })
+                || guarantee::may_take(self.seeker, others))
     }
 
     /// A class keeps what is within its reserve, from all but its own.
-    fn is_in_reserve(&self, other: &Lease) -> bool {
+    fn cuts_into_a_reserve<'o>(&self, others: impl Iterator<Item = &'o Lease> + Clone) -> bool {
         let ledger = self.seeker.ledger;
-        let name =
-            other.request.class.as_ref().filter(|&name| self.seeker.request.class.as_ref() != Some(name));
-        name.zip(ledger.rules().class_of(&other.request)).is_some_and(|(name, class)| {
-            let gpus = ledger.gpus_in(other.slices());
-            let mut others = ledger.tally(&Party::Class(name.clone())).staying.clone();
-            others.shift_all(&gpus, -1);
-            guarantee::is_within(&class.reserve, &others, &gpus)
+        let mut reserves =
+            ledger.rules().reserves().filter(|it| self.seeker.request.class.as_ref() != Some(it.0));
+        reserves.any(|(name, class)| {
+            let of_class = others.clone().filter(|other| other.request.class.as_ref() == Some(name));
+            let mut lost = of_class.map(|other| ledger.gpus_in(other.slices()));
+            let mut left = ledger.tally(&Party::Class(name.clone())).staying.clone();
+            lost.clone().for_each(|gpus| left.shift_all(&gpus, -1));
+            lost.any(|gpus| guarantee::is_within(&class.reserve, &left, &gpus))
         })
     }
 }

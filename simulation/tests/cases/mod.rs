@@ -35,8 +35,12 @@ impl Cluster {
     }
 
     fn acquire(&mut self, queue: &str, gpus: f64, priority: u32) -> u64 {
+        self.acquire_as("training", queue, gpus, priority)
+    }
+
+    fn acquire_as(&mut self, class: &str, queue: &str, gpus: f64, priority: u32) -> u64 {
         let mut request = api::Request::default().with_gpus(gpus).with_priority(priority);
-        request.queue = Some(queue.into());
+        (request.queue, request.class) = (Some(queue.into()), Some(class.into()));
         self.call(Call::Acquire(Ask {
             request: wire::request_from(&request).unwrap(),
             wait: true,
@@ -80,4 +84,12 @@ fn the_first_in_line_takes_room_that_an_equal_behind_it_has_gathered() {
     let holder = holders.into_iter().find(|&id| cluster.lease(id).slice_on(&gathered).is_some());
     cluster.release(holder.unwrap());
     assert!(cluster.lease(first).is_running());
+}
+
+#[test]
+fn two_leases_that_share_a_reserve_are_not_taken_together() {
+    let mut cluster = Cluster::new(1, "2xT4", "[classes.urgent]\nreserve = 1");
+    let pair = [(); 2].map(|()| cluster.acquire_as("urgent", "default", 1.0, 0));
+    cluster.acquire("default", 2.0, 1);
+    assert!(pair.into_iter().all(|id| cluster.lease(id).is_running()));
 }
