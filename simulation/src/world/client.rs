@@ -37,7 +37,7 @@ pub struct Ticket {
 
 enum State {
     Idle,
-    Asking(Ask),
+    Asking(Box<Ask>),
     Waiting(LeaseId),
     Holding(Hold),
     Releasing(LeaseId),
@@ -154,12 +154,12 @@ impl Client {
             if stage.admin.has_policy {
                 (request.queue, request.class) = Admin::choices(self.id % USERS, &mut stage.rng);
             }
-            self.state = State::Asking(Ask { request, wait: stage.rng.percent(85), key });
+            self.state = State::Asking(Box::new(Ask { request, wait: stage.rng.percent(85), key }));
         }
         self.next_call = stage.now() + TIMEOUT;
         let call = match &self.state {
             State::Idle => return,
-            State::Asking(ask) => Call::Acquire(ask.clone()),
+            State::Asking(ask) => Call::Acquire(Ask::clone(ask)),
             State::Waiting(lease) => Call::Renew { lease: *lease, token: None },
             State::Holding(hold) if stage.now() >= hold.work_ends => return,
             State::Holding(hold) => Call::Renew { lease: hold.lease, token: Some(hold.token) },
