@@ -86,7 +86,7 @@ impl Stage {
 
     /// Sets up the queues of the shared pool, and starts the random clients.
     pub async fn load(&mut self, rng: &mut Rng) -> Result<()> {
-        let set = message!(SetPolicyRequest { policy: Some(translate::policy()?) });
+        let set = message!(SetPolicyRequest { policy: Some(translate::policy()) });
         self.admin.retry("the policy", async |mut stub| stub.set_policy(set.clone()).await).await?;
         for number in 0..POOLS * WORKERS_PER_POOL {
             let worker = Worker::new(self.user.clone(), rng.fork());

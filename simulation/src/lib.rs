@@ -11,10 +11,9 @@ pub mod check;
 pub mod fuzz;
 pub mod jobs;
 mod rng;
-mod totals;
 mod witness;
 mod world;
 
+pub use check::Totals;
 pub use rng::Rng;
-pub use totals::Totals;
 pub use world::{Run, simulate};

@@ -1,9 +1,6 @@
 //! Between the API's messages and the history's plain data.
 
-use std::path::Path;
-
-use anyhow::Result;
-use gpulease::{api, input};
+use gpulease::api;
 
 use crate::history::{
     Change, Event, GPU_MIB, GPUS_PER_NODE, Lease, MS, Micros, NODES_PER_POOL, Outcome, POOLS, Part, Phase,
@@ -39,13 +36,13 @@ pub fn fleet() -> Vec<api::Node> {
 }
 
 /// Without fair share, so that the order of waiters stays plain in the other pools.
-pub fn policy() -> Result<api::Policy> {
-    let mut text = String::from("fair_share = false\n");
-    for queue in Queue::ALL {
-        text += &format!("[queues.{}]\nguarantee.pool{SHARED_POOL} = {}\n", queue.name(), queue.guarantee());
-        text.extend(queue.limit().map(|gpus| format!("limit = {gpus}\n")));
-    }
-    Ok(input::parse_policy(&input::decode(Path::new("policy"), text.as_bytes())?)?)
+pub fn policy() -> api::Policy {
+    let quota = |gpus: u64| message!(Quota { gpus: [(format!("pool{SHARED_POOL}"), gpus as f64)].into() });
+    let queues = Queue::ALL.map(|it| {
+        let queue = message!(Queue { guarantee: Some(quota(it.guarantee())), limit: it.limit().map(quota) });
+        (it.name().to_owned(), queue)
+    });
+    message!(Policy { sharing: Some(message!(Sharing { queues: queues.into(), fair_share: Some(false) })) })
 }
 
 pub fn acquire(name: &str, want: Want, wait: bool) -> api::AcquireRequest {

@@ -1,8 +1,7 @@
 //! Counts what the policy has brought about, so that a run in which it did nothing cannot pass for one.
 
 use super::books::{Books, Phase};
-use super::{Fact, Resource};
-use crate::Totals;
+use super::{Fact, Resource, Totals};
 
 /// Before the books take the fact in.
 pub(super) fn count(books: &Books, fact: &Fact, totals: &mut Totals) {

@@ -10,13 +10,13 @@ mod replicas;
 mod room;
 mod rules;
 mod terms;
+mod totals;
 
 use std::collections::BTreeMap;
 
 pub use facts::{Ending, Fact, Moment, Need, Part, Resource, Terms};
 pub use rules::{Class, Queue, Reservation, Rules};
-
-use crate::Totals;
+pub use totals::Totals;
 
 /// Every name that a finding can have. The last two are gpulease's own alarms.
 pub const CHECKERS: [&str; 16] = [
