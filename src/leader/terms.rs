@@ -3,7 +3,7 @@
 use crate::ledger::Ledger;
 use crate::model::{Caller, Class, Name, Refusal, RefusalKind, Request, Role};
 
-/// Checks `request` against the policy, and gives it the time limit of its class.
+/// Checks `request` against the policy, and gives it its class and the time limit of that.
 pub(super) fn apply(ledger: &Ledger, caller: &Caller, request: &mut Request) -> Result<(), Refusal> {
     let (max_priority, max_grace) = (ledger.policy().max_priority_of(caller), ledger.policy().max_grace);
     if request.priority > max_priority {
@@ -13,6 +13,8 @@ pub(super) fn apply(ledger: &Ledger, caller: &Caller, request: &mut Request) -> 
         return Err(Refusal::grace_over_cap(grace, max_grace));
     }
     check_queue(ledger, caller, request)?;
+    let training = ledger.policy().sharing.classes.get_key_value("training");
+    request.class = request.class.take().or(training.map(|(name, _)| name.clone()));
     let Some(name) = &request.class else { return Ok(()) };
     let Some(class) = ledger.rules().class_of(request) else {
         let known = listed(ledger.rules().classes().map(|(name, _)| name));

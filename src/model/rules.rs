@@ -127,10 +127,13 @@ impl Rules {
         self.queue_of(&lease.user, lease.request.queue.as_ref())
     }
 
-    /// By the nearest list of members, at or above `branch`.
+    /// By the nearest list of members, at or above `branch`. Without one, the default queue is for
+    /// those whom no queue lists, so that it is no way round a limit.
     pub fn is_member(&self, user: &Name, branch: &Branch) -> bool {
         let listing = self.along(branch).rev().find(|above| !above.queue.members.is_empty());
-        listing.is_none_or(|above| above.queue.members.contains(user))
+        listing.map_or(*branch.name != *DEFAULT_QUEUE || !self.homes.contains_key(user), |above| {
+            above.queue.members.contains(user)
+        })
     }
 
     pub fn classes(&self) -> impl Iterator<Item = (&Name, &Class)> {

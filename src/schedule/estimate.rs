@@ -6,6 +6,7 @@ use std::collections::BinaryHeap;
 use std::sync::Arc;
 
 use super::rights::{Ground, Taker};
+use super::share::Ceiling;
 use super::{Obstacle, Planner, Seeker, gather};
 use crate::calendar;
 use crate::model::{Lease, LeaseId, Ppm, Room, Slice, Span, Time};
@@ -93,7 +94,7 @@ impl Planner {
                 let turns = calendar::end_of(&ledger.policy().sharing, budget.period, ledger.unix_ms())?;
                 ledger.now() + Span::millis(turns - ledger.unix_ms())
             }
-            Some(Obstacle::Limit { queue, .. } | Obstacle::Behind { queue, .. }) => {
+            Some(Obstacle::Limit { queue, .. } | Obstacle::Behind { ceiling: Ceiling::Limit(queue), .. }) => {
                 let is_in = |other: &Lease| rules.branch_of(other).path.contains(&queue);
                 ahead.retain(|other| is_in(other));
                 let held =

@@ -11,7 +11,7 @@ use crate::ledger::NodeState;
 use crate::model::{Claim, Command, Lease, Room, Slice, Time};
 
 /// How many of those that were passed over are looked at before one grant.
-const MOST_ASKED: usize = 64;
+const MOST_ASKED: usize = 1_024;
 
 impl Planner {
     /// Follows a change of a lease that gathers, or did.

@@ -31,7 +31,7 @@ mod waiters;
 mod why;
 
 use std::cell::Cell;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use capacity::Capacity;
 pub use explain::view;
@@ -49,7 +49,7 @@ use waiters::Waiters;
 
 use crate::ledger::{Effects, Ledger, Violation};
 use crate::model::planted::Bug;
-use crate::model::{Batch, Command, Name, Refusal, Request, Span, Time};
+use crate::model::{Batch, Command, Lease, LeaseId, Name, Refusal, Request, Span, Time};
 
 /// The most work for one stage of a batch, in command weights and tries, so that renewals never wait long.
 const BATCH_BUDGET: usize = 2_048;
@@ -66,6 +66,8 @@ pub struct Planner {
     pass: Pass,
     /// Something has been granted or claimed since the pass began.
     has_granted: bool,
+    /// How often each waiter has taken over claims since anything else happened to a lease.
+    takeovers: BTreeMap<LeaseId, u8>,
     gatherers: Vec<Gatherer>,
     /// The nodes that have changed since the gatherers last looked.
     changed: Stale,
@@ -90,6 +92,7 @@ impl Planner {
             order: Order::default(),
             pass: Pass::default(),
             has_granted: false,
+            takeovers: BTreeMap::new(),
             gatherers: Vec::new(),
             changed: Stale::new(),
             alarm: Cell::new(Time::NEVER),
@@ -150,6 +153,12 @@ impl Planner {
                 _ => self.pass.stage = Stage::Due,
             }
         }
+        if !effects.leases.is_empty() && !matches!(command, Command::Claim { .. } | Command::Gather { .. }) {
+            self.takeovers.clear();
+        }
+        if matches!(command, Command::Grant { .. } | Command::Claim { .. }) {
+            self.pass.again |= effects.leases.last().is_some_and(|(_, lease)| self.may_unshield(lease));
+        }
         let is_policy = matches!(command, Command::SetPolicy(_));
         self.spent += command.weight();
         self.commands.push(command);
@@ -190,6 +199,14 @@ impl Planner {
             }
             _ => {}
         }
+    }
+
+    /// Whether `lease` may have taken its queue or class beyond what shields their other leases from waiters.
+    fn may_unshield(&self, lease: &Lease) -> bool {
+        let rules = self.ledger.rules();
+        let has_guarantee = || rules.along(rules.branch_of(lease)).any(|it| !it.queue.guarantee.is_empty());
+        let has_reserve = rules.class_of(&lease.request).is_some_and(|class| !class.reserve.is_empty());
+        self.ledger.unsettled() > 0 && (has_reserve || (rules.has_guarantees && has_guarantee()))
     }
 
     fn may_unblock_others(&self, command: &Command, effects: &Effects) -> bool {

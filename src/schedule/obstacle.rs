@@ -1,5 +1,6 @@
 //! What keeps a request from being granted now.
 
+use super::share::Ceiling;
 use crate::model::{Budget, GpuTime, LeaseId, Name, Ppm, Quota, Shape, count};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -26,9 +27,9 @@ pub enum Obstacle {
         asked: Ppm,
         limit: Ppm,
     },
-    /// This earlier waiter needs more of the queue's limit than is left.
+    /// It would leave too little of a quota for this earlier waiter.
     Behind {
-        queue: Name,
+        ceiling: Ceiling,
         lease: LeaseId,
     },
     Budget {
@@ -78,8 +79,11 @@ impl Obstacle {
                 let limit = Quota::describe(model.as_ref(), *limit);
                 format!("queue {queue} has {used} of its limit of {limit}, and this needs {asked} more")
             }
-            Obstacle::Behind { queue, lease } => {
-                format!("lease {lease} is ahead of it, and waits for more of the limit of queue {queue}")
+            Obstacle::Behind { ceiling: Ceiling::Limit(queue), lease } => {
+                format!("lease {lease} is ahead of it, and needs what is left of the limit of queue {queue}")
+            }
+            Obstacle::Behind { ceiling: Ceiling::Reserve(class), lease } => {
+                format!("lease {lease} is ahead of it, and needs what the reserve of class {class} leaves")
             }
             Obstacle::Budget { queue, spent, budget } => format!(
                 "queue {queue} has used {spent} GPU-hours this {}, and its budget is {}",

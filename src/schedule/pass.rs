@@ -6,8 +6,18 @@ use std::sync::Arc;
 
 use super::order::Place;
 use super::place::{self, Placement};
+use super::share::Ceiling;
 use super::{Obstacle, Planner, Seeker, preempt, share};
-use crate::model::{Command, Lease, LeaseId, Name, Passage, Request, Slice};
+use crate::model::{
+    Command, GpuNeed, Gpus, Lease, LeaseId, Mib, MilliCpus, Name, Passage, Request, Shape, Slice, Strength,
+    Time,
+};
+
+/// How many that want the same hardware are remembered as passed over, beyond those that may gather.
+const SPARE_GATHERERS: usize = 4;
+/// How often a waiter may take over others' claims while nothing else happens. This ends any circle
+/// of rights that would otherwise keep the leader busy for ever.
+const MOST_TAKEOVERS: u8 = 3;
 
 #[derive(Default)]
 pub struct Pass {
@@ -17,8 +27,12 @@ pub struct Pass {
     agenda: BinaryHeap<Reverse<Place>>,
     /// Those that found no room. They start to gather when someone behind them is about to get some.
     pub passed_over: BTreeSet<Place>,
-    /// By queue and model, the first that waits for more of a limit. Those behind it wait too.
-    at_limit: BTreeMap<(Name, Option<Name>), Place>,
+    /// How many of those want each kind of hardware.
+    wanting: BTreeMap<Shape, usize>,
+    /// The first that waits under each quota, and its GPUs. Those behind it must leave it that much.
+    first_under: BTreeMap<Ceiling, (Place, Gpus)>,
+    /// Of all that it began with.
+    strongest: Option<Strength>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -47,7 +61,7 @@ impl Planner {
 
     fn start_pass(&mut self) {
         self.order.forget();
-        self.alarm.set(crate::model::Time::NEVER);
+        self.alarm.set(Time::NEVER);
         self.review_gatherers();
         let (ledger, order) = (&self.ledger, &mut self.order);
         let places = self
@@ -60,6 +74,8 @@ impl Planner {
             agenda: places.collect(),
             ..Pass::default()
         };
+        self.pass.strongest = self.pass.agenda.iter().map(|Reverse(place)| place.strength()).max();
+        self.spent += self.pass.agenda.len() / 16;
         self.has_granted = false;
     }
 
@@ -106,7 +122,7 @@ impl Planner {
     pub fn place(&mut self, user: &Name, request: &Request) -> Result<Placement, Obstacle> {
         self.spent += 1;
         self.free.observe(&request.shape);
-        if self.pass.passed_over.is_empty() && self.pass.at_limit.is_empty() {
+        if self.pass.passed_over.is_empty() && self.pass.first_under.is_empty() {
             return self.find_room(user, request, None);
         }
         let place = self.order.place_of(&Seeker::new(&self.ledger, user, request, None), self.ledger.now());
@@ -121,7 +137,10 @@ impl Planner {
 
     /// By how much the strongest of those whom ageing has put behind `place` is stronger.
     fn outranked_by(&self, place: &Place) -> u32 {
-        let behind = self.pass.agenda.iter().take_while(|_| place.rank() > place.strength());
+        let behind =
+            self.pass.agenda.iter().take_while(|_| {
+                place.rank() > place.strength() && self.pass.strongest > Some(place.strength())
+            });
         let strongest = behind.map(|Reverse(other)| other.strength().min(place.rank())).max();
         strongest.and_then(|strongest| u32::try_from(strongest - place.strength()).ok()).unwrap_or(0)
     }
@@ -143,15 +162,30 @@ impl Planner {
             }
             return;
         }
-        match obstacle {
-            _ if obstacle.is_room() && lease.gathering().is_none() => {
+        if obstacle.is_room() || matches!(obstacle, Obstacle::Limit { .. } | Obstacle::Reserve { .. }) {
+            self.pass_over(lease, place, obstacle.is_room());
+        }
+    }
+
+    /// Notes what those behind a waiter must leave to it.
+    fn pass_over(&mut self, lease: &Lease, place: Place, lacks_room: bool) {
+        for way in Seeker::of(&self.ledger, lease).by_model() {
+            let gpus = way.gpus();
+            for ceiling in share::ceilings(&way, &gpus) {
+                if self.pass.first_under.get(&ceiling).is_none_or(|(first, _)| place < *first) {
+                    self.pass.first_under.insert(ceiling, (place.clone(), gpus.clone()));
+                }
+            }
+        }
+        if lacks_room && lease.gathering().is_none() {
+            let shape = &lease.request.shape;
+            let gpus = GpuNeed::Whole(shape.gpus.devices() as u32);
+            let hardware = Shape { nodes: 0, gpus, cpus: MilliCpus(0), memory: Mib(0), ..shape.clone() };
+            let wanting = self.pass.wanting.entry(hardware).or_default();
+            *wanting += 1;
+            if *wanting <= self.ledger.policy().sharing.gather_depth as usize + SPARE_GATHERERS {
                 self.pass.passed_over.insert(place);
             }
-            Obstacle::Limit { queue, model, asked, limit, .. } if asked <= limit => {
-                let first = self.pass.at_limit.entry((queue, model)).or_insert(place.clone());
-                *first = place.min(first.clone());
-            }
-            _ => {}
         }
     }
 
@@ -161,7 +195,13 @@ impl Planner {
             if self.check_turn(&Seeker::of(&self.ledger, lease), &plan.claim.slices, place).is_err() {
                 return false;
             }
+            if !plan.displaced.is_empty() && self.takeovers.get(&lease.id) >= Some(&MOST_TAKEOVERS) {
+                return false;
+            }
             if !self.gather_ahead_of(place, &plan.claim.slices) {
+                if !plan.displaced.is_empty() {
+                    *self.takeovers.entry(lease.id).or_default() += 1;
+                }
                 let preempt::Plan { claim, victims, displaced, right } = plan;
                 self.has_granted = true;
                 return self.decide(Command::Claim { lease: lease.id, claim, victims, displaced, right });
@@ -174,7 +214,11 @@ impl Planner {
         self.free.refresh(&self.ledger);
         self.tiers.refresh(&self.ledger);
         let seeker = Seeker::new(&self.ledger, &lease.user, request, Some(lease)).among(&self.gatherers);
-        preempt::plan(&self.free, &self.tiers, &seeker, &self.alarm)
+        let before = self.tiers.probes();
+        let plan = preempt::plan(&self.free, &self.tiers, &seeker, &self.alarm);
+        // Shielded leases can make it look at every node.
+        self.spent += (self.tiers.probes() - before) as usize / 8;
+        plan
     }
 
     pub(super) fn find_room(
@@ -207,21 +251,29 @@ impl Planner {
         }
     }
 
-    /// Small requests must not keep a queue so near its limit that a large one never fits.
+    /// Small requests must not keep a quota so full that a large one never fits.
     pub(super) fn check_turn(
         &self,
         seeker: &Seeker<'_>,
         slices: &[Slice],
         place: &Place,
     ) -> Result<(), Obstacle> {
-        let ahead = self.pass.at_limit.iter().find(|((queue, model), first)| {
-            *first < place
-                && first.id != place.id
-                && seeker.branch.path.contains(queue)
-                && self.ledger.gpus_in(slices).of(model.as_ref()).0 > 0
-        });
-        ahead.map_or(Ok(()), |((queue, _), first)| {
-            Err(Obstacle::Behind { queue: queue.clone(), lease: first.id })
+        // One that gathers may hold the very room that the first waits for.
+        if self.pass.first_under.is_empty() || seeker.lease.is_some_and(|lease| lease.gathering().is_some()) {
+            return Ok(());
+        }
+        let ours = self.ledger.gpus_in(slices);
+        share::ceilings(seeker, &ours).into_iter().try_for_each(|ceiling| {
+            match self.pass.first_under.get(&ceiling) {
+                Some((first, theirs))
+                    if first < place
+                        && first.id != place.id
+                        && share::crowds_out(seeker, &ceiling, &ours, theirs) =>
+                {
+                    Err(Obstacle::Behind { ceiling, lease: first.id })
+                }
+                _ => Ok(()),
+            }
         })
     }
 }

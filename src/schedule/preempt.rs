@@ -7,13 +7,13 @@ use super::pack::Free;
 use super::rights::{Ground, Taker, grounds};
 use super::tiers::TierIndex;
 use super::victims::{Opening, earliest, opening, work_at_risk};
-use super::{Obstacle, Seeker, defragment, guarantee, share};
+use super::{Obstacle, Seeker, defragment, guarantee, reserved, share};
 use crate::ledger::{Ledger, WhatIf};
 use crate::model::{Claim, Lease, LeaseId, Name, Right, Time};
 
 /// How many nodes are compared, beyond those needed, from each source of candidates.
 const SPARE_CANDIDATES: usize = 16;
-/// How many of the weakest leases are looked at for those that fill a queue's limit.
+/// How many of the weakest leases under its top queue are looked at for those that fill a limit.
 const LIMIT_CANDIDATES: usize = 4_096;
 
 pub struct Plan {
@@ -46,11 +46,10 @@ fn within_limits(taker: &Taker<'_>, tiers: &TierIndex) -> Option<Vec<LeaseId>> {
         Err(Obstacle::Limit { .. }) if matches!(taker.ground, Ground::Usual) => {}
         Err(_) => return None,
     }
-    let ids: BTreeSet<_> = tiers.weaker_than(taker.reach()).take(LIMIT_CANDIDATES).collect();
+    let ids: BTreeSet<_> =
+        tiers.weaker_under(&seeker.branch.path[0], taker.reach()).take(LIMIT_CANDIDATES).collect();
     let mut weaker: Vec<&Lease> = ids.into_iter().filter_map(|id| ledger.lease(id)).map(|it| &**it).collect();
-    weaker.retain(|other| {
-        ledger.rules().branch_of(other).path[0] == seeker.branch.path[0] && taker.right(other).is_some()
-    });
+    weaker.retain(|other| taker.right(other).is_some());
     weaker.sort_by_cached_key(|other| {
         (ledger.rules().strength_of(other), work_at_risk(ledger, other), u64::MAX - other.id)
     });
@@ -175,6 +174,10 @@ fn justify(taker: &Taker<'_>, plan: Plan) -> Option<Plan> {
     let ids = plan.victims.iter().chain(&plan.displaced);
     let gone: Vec<&Lease> = ids.filter_map(|&id| ledger.lease(id)).map(|it| &**it).collect();
     share::check_without(seeker, &gpus, Some(&gone)).ok()?;
+    let mut nodes = plan.claim.slices.iter().filter_map(|slice| ledger.node(&slice.node));
+    nodes
+        .all(|it| reserved::barring_after(seeker, &it.node, plan.claim.due - ledger.now()).is_none())
+        .then_some(())?;
     let holds = match taker.ground {
         Ground::Usual => !guarantee::would_expose(seeker, &gpus, &gone),
         Ground::Reserve { .. } => share::is_within_reserve(seeker, &gpus),

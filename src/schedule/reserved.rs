@@ -13,9 +13,15 @@ pub fn pending(ledger: &Ledger) -> impl Iterator<Item = (&Name, &Reservation, Sp
 
 /// A reservation of the node that the seeker is no part of and could not be gone before.
 pub fn barring<'a>(seeker: &Seeker<'a>, node: &Node) -> Option<(&'a Name, Span)> {
+    barring_after(seeker, node, Span(0))
+}
+
+/// The same, if it starts only after `delay`.
+pub fn barring_after<'a>(seeker: &Seeker<'a>, node: &Node, delay: Span) -> Option<(&'a Name, Span)> {
     let found = pending(seeker.ledger).find(|&(_, reservation, starts_in)| {
-        let is_gone = seeker.longest().is_some_and(|it| it <= starts_in)
-            || seeker.shortest().is_some_and(|it| it < starts_in);
+        let left = Span(starts_in.0.saturating_sub(delay.0));
+        let is_gone =
+            seeker.longest().is_some_and(|it| it <= left) || seeker.shortest().is_some_and(|it| it < left);
         !is_gone && !reservation.admits(seeker.user, &seeker.branch.path) && reservation.covers(node)
     });
     found.map(|(name, _, starts_in)| (name, starts_in))

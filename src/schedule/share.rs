@@ -2,7 +2,7 @@
 
 use super::{Obstacle, Seeker, guarantee};
 use crate::ledger::Ledger;
-use crate::model::{Branch, Gpus, Lease, Name, Party, Ppm, Quota, Refusal, RefusalKind, Slice, count};
+use crate::model::{Branch, Class, Gpus, Lease, Name, Party, Ppm, Quota, Refusal, RefusalKind, Slice, count};
 
 /// The most GPUs that `user` may hold or claim, if the policy limits them.
 fn max_share(ledger: &Ledger, user: &Name) -> Option<Ppm> {
@@ -91,6 +91,48 @@ fn check_limit(
     }
 }
 
+/// A quota that small requests could keep so full that a large one never fits.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Ceiling {
+    /// Of a queue.
+    Limit(Name),
+    /// What the reserve of a class leaves to work that it is not lent to.
+    Reserve(Name),
+}
+
+/// Those that the seeker is under, and that could ever hold `gpus`.
+pub fn ceilings(seeker: &Seeker<'_>, gpus: &Gpus) -> Vec<Ceiling> {
+    let (ledger, rules) = (seeker.ledger, seeker.ledger.rules());
+    let limits = rules.along(seeker.branch).filter(|branch| {
+        let limit = &branch.queue.limit;
+        !limit.is_empty() && limit.covering(gpus).all(|(model, most)| gpus.of(model) <= most)
+    });
+    let reserves = barred(seeker).filter(|(_, class)| {
+        class
+            .reserve
+            .covering(gpus)
+            .all(|(model, kept)| gpus.of(model).0 + kept.0 <= ledger.pool().of(model).0)
+    });
+    let limits = limits.map(|branch| Ceiling::Limit(branch.name.clone()));
+    limits
+        .chain(reserves.map(|(name, _)| Ceiling::Reserve(name.clone())))
+        .filter(|_| !gpus.is_empty())
+        .collect()
+}
+
+/// Whether `ours` would leave too little under `ceiling` for `theirs`.
+pub fn crowds_out(seeker: &Seeker<'_>, ceiling: &Ceiling, ours: &Gpus, theirs: &Gpus) -> bool {
+    let mut both = ours.clone();
+    both.shift_all(theirs, 1);
+    let checked = match ceiling {
+        Ceiling::Limit(name) => {
+            seeker.ledger.rules().queue(name).map(|it| check_limit(seeker, it, &both, None))
+        }
+        Ceiling::Reserve(_) => Some(check_reserves(seeker, &both, &[])),
+    };
+    matches!(checked, Some(Err(Obstacle::Limit { model, .. } | Obstacle::Reserve { model, .. })) if ours.of(model.as_ref()).0 > 0)
+}
+
 /// Whether a claim must still wait for leases under notice, to keep its queues within their limits.
 pub fn awaits_leavers(seeker: &Seeker<'_>) -> bool {
     let ledger = seeker.ledger;
@@ -113,21 +155,23 @@ pub fn is_within_reserve(seeker: &Seeker<'_>, more: &Gpus) -> bool {
     })
 }
 
+/// The classes whose reserve is not lent to the seeker.
+fn barred<'a>(seeker: &Seeker<'a>) -> impl Iterator<Item = (&'a Name, &'a Class)> {
+    let others =
+        seeker.ledger.rules().reserves().filter(|(name, _)| seeker.request.class.as_ref() != Some(name));
+    others.filter(|(_, class)| !(seeker.can_yield() && class.lends_for(seeker.grace)))
+}
+
 /// Work that would not give a reserve back must leave it whole.
 fn check_reserves(seeker: &Seeker<'_>, more: &Gpus, gone: &[&Lease]) -> Result<(), Obstacle> {
     let ledger = seeker.ledger;
-    let barred = || {
-        let others =
-            ledger.rules().reserves().filter(|(name, _)| seeker.request.class.as_ref() != Some(name));
-        others.filter(|(_, class)| !(seeker.can_yield() && class.lends_for(seeker.grace)))
-    };
-    for (name, class) in barred() {
+    for (name, class) in barred(seeker) {
         let mut taken = ledger.tally(&Party::Class(name.clone())).withheld.clone();
         let going =
             gone.iter().copied().chain(seeker.lease).filter(|lease| ledger.withholds(lease, name, class));
         going.for_each(|lease| taken.shift_all(&ledger.gpus_in(lease.slices()), -1));
         for (model, reserve) in class.reserve.covering(more) {
-            let unused = |(other, class): (&Name, &crate::model::Class)| {
+            let unused = |(other, class): (&Name, &Class)| {
                 let used = if other == name {
                     Ppm(0)
                 } else {
@@ -135,7 +179,7 @@ fn check_reserves(seeker: &Seeker<'_>, more: &Gpus, gone: &[&Lease]) -> Result<(
                 };
                 class.reserve.amount(model).0.saturating_sub(used.0)
             };
-            if taken.of(model).0 + more.of(model).0 + barred().map(unused).sum::<u64>()
+            if taken.of(model).0 + more.of(model).0 + barred(seeker).map(unused).sum::<u64>()
                 > ledger.pool().of(model).0
             {
                 return Err(Obstacle::Reserve { class: name.clone(), model: model.cloned(), reserve });

@@ -30,10 +30,14 @@ struct Holding {
     node: Name,
 }
 
+/// A running lease that counts towards some limit: its top queue, and where it is.
+type Limited = (Name, Strength, LeaseId, Name);
+
 #[derive(Debug, Default, PartialEq)]
 struct NodeEntries {
     rooms: Vec<(Tier, Entries)>,
     holdings: BTreeSet<Holding>,
+    limited: Vec<Limited>,
 }
 
 /// Brought up to date only when a request does not fit, so a fleet with room to spare pays nothing.
@@ -41,6 +45,7 @@ struct NodeEntries {
 pub struct TierIndex {
     tiers: BTreeMap<Tier, RoomIndex>,
     holdings: BTreeSet<Holding>,
+    limited: BTreeSet<Limited>,
     entries: BTreeMap<Name, NodeEntries>,
     stale: Stale,
 }
@@ -72,6 +77,10 @@ fn entries_of<'a>(ledger: &'a Ledger, state: &'a NodeState) -> NodeEntries {
         }
     }
     for (strength, lease, slice) in running {
+        let branch = rules.branch_of(lease);
+        if rules.along(branch).any(|above| !above.queue.limit.is_empty()) {
+            entries.limited.push((branch.path[0].clone(), strength, lease.id, node.name.clone()));
+        }
         let started = lease.held().map_or(Time(0), |grant| grant.at);
         let saved = Reverse((lease.job.as_ref().and_then(|job| job.saved_unix_ms()), started));
         let (gpus, node) = (Slice::total_gpus([slice]), node.name.clone());
@@ -95,6 +104,9 @@ impl TierIndex {
                     self.tiers.remove(tier);
                 }
             }
+            for limited in &old.limited {
+                self.limited.remove(limited);
+            }
             for holding in &old.holdings {
                 self.holdings.remove(holding);
             }
@@ -105,6 +117,7 @@ impl TierIndex {
             for (tier, entries) in &new.rooms {
                 self.tiers.entry(*tier).or_default().insert(entries);
             }
+            self.limited.extend(new.limited.iter().cloned());
             self.holdings.extend(new.holdings.iter().cloned());
             self.entries.insert(name, new);
         }
@@ -131,12 +144,10 @@ impl TierIndex {
         nearest.filter(move |holding| holding.strength == strength).map(|holding| &holding.node)
     }
 
-    /// Running leases that can be preempted, the weakest first, and a gang once for each node.
-    pub fn weaker_than(&self, strength: Strength) -> impl Iterator<Item = LeaseId> {
-        self.holdings
-            .iter()
-            .take_while(move |holding| holding.strength < strength)
-            .map(|holding| holding.lease)
+    /// The leases under `top` that count towards a limit and can be preempted, the weakest first.
+    pub fn weaker_under(&self, top: &Name, strength: Strength) -> impl Iterator<Item = LeaseId> + use<'_> {
+        let bound = |strength| (top.clone(), strength, 0, Name::from(""));
+        self.limited.range(bound(Strength::MIN)..bound(strength)).map(|limited| limited.2)
     }
 
     /// The strengths at which there are victims, rising.

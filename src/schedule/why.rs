@@ -88,7 +88,7 @@ impl Planner {
                 }
                 None if !taker.may_take([&**other].into_iter()) => (
                     Time::NEVER,
-                    format!("; lease {id} is weaker, and a guarantee of queue {queue} or above holds it"),
+                    format!("; lease {id} is weaker, and a guarantee of queue {queue} or above, or a reserve, holds it"),
                 ),
                 None => return None,
             })

@@ -75,3 +75,10 @@ fn a_reservation_is_for_its_users_or_raises_a_guarantee() {
         Case::new(1, rows).under(&format!("{}{TEN_TO_TWENTY}queue = 'a'\ngpus = 4", queues(&[("a", "")])));
     tells(case.starting("2027-01-11T09:00Z"), "other 0-680 preempted, other 690-2090, course 680-690");
 }
+
+#[test]
+fn a_claim_that_would_run_into_a_reservation_is_not_made() {
+    let case = Case::new(1, "low,0,560,4,,560s serve,470,80,4,,80s,,,,inference");
+    let case = case.under(&format!("[classes.inference]\n{TEN_TO_TWENTY}nodes = '*'"));
+    tells(case.starting("2027-01-11T09:00Z"), "low 0-560, serve 1200-1280");
+}

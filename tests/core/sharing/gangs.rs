@@ -104,3 +104,11 @@ fn a_gang_that_must_stay_in_a_rack_preempts_and_gathers_in_one() {
         "a 0-20, b 0-900, c 0-20, d 0-200, gang 200-210, x 900-1400, y 210-710",
     );
 }
+
+#[test]
+fn a_crowd_that_waits_for_other_hardware_does_not_keep_a_gang_from_gathering() {
+    let crowd: String = (0..70).map(|n| format!("h{n},0,1000,4,,{}s,,,,,H100 ", 2_000 + n)).collect();
+    let rows = format!("{crowd} a,0,100,2,,100s,,,,,T4 wide,10,10,4,,,,,,,T4 long,20,500,1,,1d,,,,,T4");
+    let story = Case::on(&["4xH100", "4xT4"], &rows).story(None);
+    assert!(story.ends_with("wide 100-110, long 110-610"), "{story}");
+}

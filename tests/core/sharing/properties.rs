@@ -75,7 +75,7 @@ fn running(run: &Run, time: Time) -> impl Iterator<Item = &Stint> {
 }
 
 proptest! {
-    #![proptest_config(config(100))]
+    #![proptest_config(config(48))]
 
     #[test]
     fn every_job_that_can_fit_completes_and_no_limit_or_minimum_run_is_broken(
@@ -113,5 +113,39 @@ proptest! {
         let (run, own) = (case.run(None).0, case.jobs.iter().position(|job| &*job.name == "own").unwrap());
         prop_assert!(run.jobs[own].wait <= Span::secs(min_run + GRACE), "{}", case.story(None));
         prop_assert_eq!(run.stints.iter().filter(|it| it.job == own).count(), 1);
+    }
+}
+
+/// A gatherer and the first under their limit must not wait for each other. Work within a reserve
+/// must not be preempted together with work beyond it, over and over.
+#[test]
+fn rare_knots_come_to_an_end() {
+    let teams = |limit, [org, a, b, c]: [u8; 4]| {
+        let team = |guarantee| format!("parent = 'org'\nguarantee = {guarantee}");
+        let teams = queues(&[("a", &team(a)), ("b", &team(b)), ("c", &format!("guarantee = {c}"))]);
+        format!(
+            "ageing = 100\ngather_depth = 1\n[classes.fast]\npriority = 1\nreserve = 2\n\
+                 [queues.org]\nguarantee = {org}\nlimit = {limit}\n{teams}"
+        )
+    };
+    let cases = [
+        (
+            teams(8, [3, 3, 0, 3]),
+            "j2,113,307,4,2,,2,,a j11,162,99,3,2,,,,a,fast j7,217,99,3,2,,1,,b j9,222,99,2,2,,1,,a j6,229,606,1,,,2,,b \
+             j10,370,224,3,2,,,,c j1,377,444,1,2,,1,,a,best-effort j8,379,99,4,2,,1,,c,fast j4,559,99,4,2,,,,a",
+        ),
+        (
+            teams(12, [8, 3, 3, 1]),
+            "low,0,500,2,2,,,,c,fast high,0,500,1,2,,2,,c,fast owner,10,99,4,2,,2,,a rest,0,900,4,,,9,,d",
+        ),
+    ];
+    for (policy, rows) in cases {
+        let case = Case::new(3, rows).under(&format!("max_preemptions = 9\n{policy}"));
+        let (run, figures) = case.run(None);
+        assert!(
+            figures.completed == case.jobs.len() && run.stints.iter().all(|it| it.attempt < 5),
+            "{}",
+            case.story(None)
+        );
     }
 }

@@ -158,3 +158,39 @@ fn the_simulators_default_policy_is_the_file_that_the_manual_names() {
     let file = include_str!("../../../examples/simulator/equal-shares.toml");
     assert_eq!(crate::case::policy(file), gpulease::model::Policy::equal_shares());
 }
+
+#[test]
+fn priority_within_a_queue_and_between_queues_does_not_go_round_a_guarantee() {
+    let policy = queues(&[("a", "guarantee = 1")]);
+    let rows = "full,0,100,4 big,10,100,4,,,1,,a outsider,20,100,4,,,5,,b small,25,100,1,,,,,a";
+    tells(
+        Case::new(1, rows).under(&policy),
+        "full 0-40 preempted, full 340-440, big 240-340, outsider 140-240, small 40-140",
+    );
+    // With nobody else about, the stronger of one queue simply goes first.
+    tells(
+        Case::new(1, "small,0,100,1,,,,,a big,10,10,4,,,1,,a").under(&policy),
+        "small 0-40 preempted, small 50-150, big 40-50",
+    );
+}
+
+#[test]
+fn a_waiter_is_tried_again_when_a_grant_takes_a_queue_over_its_guarantee() {
+    let policy = queues(&[("a", "guarantee = 4"), ("b", "guarantee = 4")]);
+    let case =
+        Case::on(&["4xT4", "2xT4", "2xT4"], "own,0,1000,4,,,,,a owner,10,10,4,,,,,b extra,100,2000,1,,,,,a");
+    tells(case.under(&policy), "own 0-130 preempted, own 140-1140, owner 130-140, extra 100-2100");
+}
+
+#[test]
+fn a_stream_of_small_jobs_keeps_no_quota_from_a_gang() {
+    let stream: String =
+        (0..60).map(|n| format!("s{n},{},{},1,,1d,,,a ", n * 20, 100 + n % 7 * 10)).collect();
+    let others = "x,0,400,3,4,400s,,,b";
+    let reserve = "[classes.inference]\nreserve = 8\nlend_grace = '10s'".to_string();
+    for (policy, others) in [(queues(&[("a", "limit = 8")]), others), (reserve, "")] {
+        let case = Case::new(4, &format!("{others} {stream} gang,105,10,4,2,,,,a")).under(&policy);
+        let gang = case.jobs.iter().position(|job| &*job.name == "gang").unwrap();
+        assert!(case.run(None).0.jobs[gang].first_start <= Some(at(400)), "{}", case.story(None));
+    }
+}
