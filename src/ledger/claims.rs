@@ -43,6 +43,12 @@ impl Ledger {
         for victim in victims {
             self.give_notice(victim, cause.clone(), effects);
         }
+        let lease = match right {
+            Some(Right::Guarantee | Right::Reserve) if lease.job.is_some() => {
+                self.rewrite(lease, |job| job.reclaims = job.reclaims.saturating_add(1), effects)
+            }
+            _ => lease,
+        };
         let event = EventKind::Claimed { due_in: claim.due - self.now() };
         self.set_claim(lease, Some(claim.clone()), Some(event), effects);
         Ok(())

@@ -30,6 +30,7 @@ impl Ledger {
             checkpointed_unix_ms: None,
             past: Vec::new(),
             preemptions: 0,
+            reclaims: 0,
         };
         for at in 0..all.count as usize {
             let job = Job { array: new.indexes.get(at).map(|&index| (all, index)), ..job.clone() };

@@ -125,6 +125,10 @@ pub struct Job {
     #[n(10)]
     #[cbor(default)]
     pub preemptions: u32,
+    /// How often it has taken room back for a guarantee or a reserve.
+    #[n(11)]
+    #[cbor(default)]
+    pub reclaims: u32,
 }
 
 /// What agents have said of the attempt under way.

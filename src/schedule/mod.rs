@@ -206,7 +206,7 @@ impl Planner {
         let rules = self.ledger.rules();
         let has_guarantee = || rules.along(rules.branch_of(lease)).any(|it| !it.queue.guarantee.is_empty());
         let has_reserve = rules.class_of(&lease.request).is_some_and(|class| !class.reserve.is_empty());
-        self.ledger.unsettled() > 0 && (has_reserve || (rules.has_guarantees && has_guarantee()))
+        self.ledger.queue().len() > 0 && (has_reserve || (rules.has_guarantees && has_guarantee()))
     }
 
     fn may_unblock_others(&self, command: &Command, effects: &Effects) -> bool {

@@ -7,6 +7,10 @@ use super::pack::Free;
 use super::{Seeker, defragment, share};
 use crate::model::{Lease, Party, Right, Strength, Time};
 
+/// A job that has had to reclaim this often is safe from all but other reclaims. Every circle of
+/// preemptions has a reclaim in it, so this ends those that pass through several queues.
+const MOST_RECLAIMS: u32 = 3;
+
 /// The ground on which room is sought.
 #[derive(Clone, Copy)]
 pub enum Ground<'a> {
@@ -50,6 +54,7 @@ impl<'a> Taker<'a> {
         let was_passed = grant.zip(passage).zip(seeker.lease).is_some_and(|((grant, passage), lease)| {
             lease.queued_at() <= grant.at && seeker.strength <= strength + Strength::from(passage.aged)
         });
+        let is_settled = other.job.as_ref().is_some_and(|job| job.reclaims >= MOST_RECLAIMS);
         let right = match self.ground {
             Ground::Reserve { .. } => {
                 let (name, class) =
@@ -58,8 +63,12 @@ impl<'a> Taker<'a> {
                     other.request.class.as_ref() != Some(name) && !ledger.withholds(other, name, class);
                 is_lent.then_some((Right::Reserve, Time(0)))?
             }
+            Ground::Usual if is_settled => {
+                guarantee::reclaims(seeker, self.owed, other).then_some((Right::Guarantee, ripe))?
+            }
             Ground::Defragment(free) => {
-                let may_move = strength <= seeker.strength && defragment::can_move(free, seeker, other);
+                let may_move =
+                    !is_settled && strength <= seeker.strength && defragment::can_move(free, seeker, other);
                 may_move.then_some((Right::Defragment, ripe))?
             }
             Ground::Usual if strength < seeker.strength && !was_passed => (Right::Priority, ripe),
