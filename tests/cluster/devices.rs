@@ -170,10 +170,10 @@ fn nvml_gives_each_gpus_facts_and_each_jobs_use() {
     let _agent = nvml_agent(&cluster, "n", "");
     let gpus = cluster.json("gpus");
     assert_eq!((column(&gpus, "index"), column(&gpus, "minor")), (json!([0, 1, 2]), json!([2, 1, 0])));
-    let facts = json!(["model", "memory_mib", "capability", "simulated", "links"].map(|name| &gpus[0][name]));
+    let facts = json!(["model", "memory_mib", "capability", "simulated", "links"].map(|name| &gpus[1][name]));
     assert_eq!(
         facts,
-        json!(["NVIDIA H100 80GB HBM3", 80_000, "9.0", false, [{"index": 1, "kind": "nvlink"}, {"index": 2, "kind": "system"}]])
+        json!(["NVIDIA H100 80GB HBM3", 80_000, "9.0", false, [{"index": 0, "kind": "system"}, {"index": 2, "kind": "nvlink"}]])
     );
 
     cluster.submit(

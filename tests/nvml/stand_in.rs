@@ -99,7 +99,7 @@ export! {
     }
     nvmlDeviceGetMigMode(gpu: usize, current: &mut u32, pending: &mut u32) { answer(gpu, |_| (*current, *pending) = (0, 0)) }
     nvmlDeviceGetP2PStatus(from: usize, to: usize, _capability: u32, status: &mut u32) {
-        answer(from, |_| *status = if from + to == 3 { 0 } else { 5 })
+        answer(from, |_| *status = if from + to == 5 { 0 } else { 5 })
     }
     nvmlDeviceGetTopologyCommonAncestor(from: usize, _to: usize, level: &mut u32) { answer(from, |_| *level = 50) }
     nvmlDeviceGetComputeRunningProcesses_v3(gpu: usize, count: &mut u32, to: Option<&mut Process>) {
