@@ -1,6 +1,6 @@
 //! A policy as it stands in one season: windows and reservations applied, and the tree laid out.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Class, DEFAULT_QUEUE, Lease, Name, Queue, Request, Season, Sharing, limits};
 
@@ -28,6 +28,7 @@ pub struct Branch {
     pub queue: Queue,
     /// From the top of the tree down to itself.
     pub path: Vec<Name>,
+    has_children: bool,
     /// Of the whole path.
     priority: Strength,
 }
@@ -74,10 +75,20 @@ impl Rules {
             }
         }
 
+        let parents: BTreeSet<_> = queues.values().filter_map(|queue| queue.parent.as_ref()).collect();
         let branch = |(name, queue): (&Name, &Queue)| {
             let path = path_to(&queues, name);
             let priority = path.iter().map(|above| Strength::from(queues[above].priority)).sum();
-            (name.clone(), Branch { name: name.clone(), queue: queue.clone(), path, priority })
+            (
+                name.clone(),
+                Branch {
+                    name: name.clone(),
+                    queue: queue.clone(),
+                    path,
+                    priority,
+                    has_children: parents.contains(name),
+                },
+            )
         };
         let branches: BTreeMap<_, _> = queues.iter().map(branch).collect();
         let mut shallowest_first: Vec<_> = branches.values().rev().collect();
@@ -127,9 +138,12 @@ impl Rules {
         self.queue_of(&lease.user, lease.request.queue.as_ref())
     }
 
-    /// By the nearest list of members, at or above `branch`. Without one, the default queue is for
-    /// those whom no queue lists, so that it is no way round a limit.
+    /// By the nearest list of members, at or above `branch`. So that neither is a way round a limit, a
+    /// parent takes only those whom it lists, and the default queue only those whom no queue lists.
     pub fn is_member(&self, user: &Name, branch: &Branch) -> bool {
+        if branch.has_children && *branch.name != *DEFAULT_QUEUE {
+            return branch.queue.members.contains(user);
+        }
         let listing = self.along(branch).rev().find(|above| !above.queue.members.is_empty());
         listing.map_or(*branch.name != *DEFAULT_QUEUE || !self.homes.contains_key(user), |above| {
             above.queue.members.contains(user)

@@ -16,6 +16,10 @@ impl Planner {
         self.tiers.refresh(&self.ledger);
         let mut kinds = smaller(&lease.request);
         kinds.extend([self.shorter(lease), self.stronger(lease), self.other_queues(lease)]);
+        let lent_for = self.ledger.rules().reserves().filter_map(|(_, class)| class.lend_grace);
+        let with_grace =
+            |grace| (format!("--grace {grace}"), Request { grace: Some(grace), ..lease.request.clone() });
+        kinds.push(lent_for.filter(|&grace| grace < lease.grace).map(with_grace).collect());
         let best_effort = Request { class: Some("best-effort".into()), ..lease.request.clone() };
         kinds.push(vec![("--class best-effort".into(), best_effort)]);
         kinds

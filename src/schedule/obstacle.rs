@@ -95,7 +95,7 @@ impl Obstacle {
                 Quota::describe(model.as_ref(), *reserve)
             ),
             Obstacle::Pinned { queue } => format!(
-                "it cannot be preempted, so it cannot borrow others' guarantees, and that of queue {queue} does not hold it"
+                "it would use GPUs that are guaranteed to other queues than {queue}, and its class cannot be preempted to give them back"
             ),
         }
     }

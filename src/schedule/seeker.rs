@@ -49,7 +49,10 @@ impl<'a> Seeker<'a> {
             model: None,
             branch,
             strength: ledger.rules().strength_in(branch, request),
-            grace: lease.map_or_else(|| ledger.grace_for(request), |lease| lease.grace),
+            grace: request
+                .grace
+                .or(lease.map(|lease| lease.grace))
+                .unwrap_or_else(|| ledger.grace_for(request)),
             spread: request.spread || ledger.policy().spreads(user),
             gatherers: &[],
             ignores_quotas: false,

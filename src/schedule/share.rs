@@ -200,15 +200,19 @@ pub fn check_possible(seeker: &Seeker<'_>) -> Result<(), Refusal> {
     if let Some(limit) = max_share(ledger, user).filter(|&limit| asked > limit) {
         return never(format!("max_share lets {user} hold {limit} of the pool's {}", ledger.gpu_count()));
     }
-    let mut changes = ledger.policy().sharing.windows.values().flat_map(|window| window.queues.values());
-    if changes.any(|change| change.limit.is_some()) {
-        return Ok(());
-    }
+    let sharing = &ledger.policy().sharing;
     let too_small = |way: &Seeker<'_>| {
         let gpus = way.gpus();
         ledger.rules().along(seeker.branch).find_map(|branch| {
             let (model, limit) =
                 branch.queue.limit.covering(&gpus).find(|&(_, limit)| gpus.total() > limit)?;
+            let changed =
+                sharing.windows.values().filter_map(|window| window.queues.get(&branch.name)?.limit.as_ref());
+            let mut at_other_times =
+                changed.chain(sharing.queues.get(&branch.name).map(|queue| &queue.limit));
+            at_other_times
+                .all(|other| other.covering(&gpus).any(|(_, most)| gpus.total() > most))
+                .then_some(())?;
             Some(format!("queue {} has a limit of {}", branch.name, Quota::describe(model, limit)))
         })
     };
