@@ -97,8 +97,11 @@ fn in_force(listed: &ListQueuesResponse) -> io::Result<()> {
         ("reservations in force", listed.reservations.join(", ")),
     ];
     rows.extend(listed.reserves.iter().map(|it| {
-        let (gpus, idle) = (quota(it.reserve.clone()), if it.lend { "lent" } else { "kept" });
-        ("reserve", format!("{gpus} for the class {}: {} in use, the rest {idle}", it.class, amount(it.gpus)))
+        let (gpus, idle) = (quota(it.reserve.clone()), if it.lend { "is lent" } else { "is not lent" });
+        (
+            "reserve",
+            format!("{gpus} for the class {}: {} in use; an idle part {idle}", it.class, amount(it.gpus)),
+        )
     }));
     if rows.iter().any(|(_, value)| !value.is_empty()) {
         output::line("")?;
