@@ -122,8 +122,10 @@ impl Pool {
     fn may_keep_out(&self, want: Want) -> bool {
         let held = self.wants(|live| live.phase.is_held());
         let is_ahead = |it: &Live| it.want.priority >= want.priority || it.want.queue != want.queue;
+        // A newcomer must leave a waiter that is ahead its part of their limit.
+        let with_it = [&held[..], &[want]].concat();
         let is_at_its_limit =
-            |it: &Live| it.want.queue == want.queue && !queues::is_within_limit(&held, it.want);
+            |it: &Live| it.want.queue == want.queue && !queues::is_within_limit(&with_it, it.want);
         let mut waiters = self.live.values().filter(|live| live.phase == Phase::Queued);
         !self.room().fits(want)
             || !queues::is_within_limit(&held, want)
