@@ -18,8 +18,13 @@ pub fn check(history: &History, log: &Log<'_>) -> Findings {
         let place = |lease: &Lease| (Reverse(lease.want.priority), lease.id);
         let gathers =
             |lease: &Lease| log.lives[&lease.id].entries.iter().any(|it| it.change == Change::Gathering);
-        let is_kept_out =
-            in_phase(Phase::Queued).filter(is_here).any(|it| place(it) < place(waiter) && gathers(it));
+        let mut with_it: Vec<_> = in_phase(Phase::Running).filter(is_here).map(|it| it.want).collect();
+        with_it.push(waiter.want);
+        let needs_the_limit =
+            |it: &Lease| it.want.queue == waiter.want.queue && !queues::is_within_limit(&with_it, it.want);
+        let is_kept_out = in_phase(Phase::Queued)
+            .filter(is_here)
+            .any(|it| place(it) < place(waiter) && (gathers(it) || needs_the_limit(it)));
         if !is_kept_out && could_fit(waiter.want, in_phase(Phase::Running).filter(is_here).collect()) {
             findings.push(format!("lease {} still waits for room that is free or its to take", waiter.id));
         }

@@ -59,7 +59,7 @@ impl Progress {
 /// Whether the waiter would fit once all who must yield to it had, beside the room that others may gather.
 fn could_fit(books: &Books, lease: u64) -> bool {
     let (rules, waiter) = (&books.rules, &books.live[&lease]);
-    if books.is_held_back(waiter, Entry::is_staying) || is_behind_a_limit(books, waiter) {
+    if books.is_held_back(waiter, Entry::is_staying) || is_behind_a_quota(books, lease) {
         return false;
     }
     let waiters = || books.live.iter().filter(|(_, entry)| !entry.is_held());
@@ -98,12 +98,22 @@ fn must_yield(books: &Books, holder: &Entry, waiter: &Entry) -> bool {
         && rules.strength(&holder.terms) < rules.strength(&waiter.terms)
 }
 
-/// Whether another waits for more of a limit that they share, which it may then have first.
-fn is_behind_a_limit(books: &Books, waiter: &Entry) -> bool {
-    books.rules.path(&waiter.terms).any(|(name, queue)| {
-        let mut waiters =
-            books.live.values().filter(|it| !it.is_held() && books.rules.is_in(&it.terms, name));
-        let left = |limit: u64| limit.saturating_sub(books.staying_in(name));
-        queue.limit.is_some_and(|limit| waiters.any(|it| (left(limit) + 1..=limit).contains(&it.gpus())))
+/// Whether it would leave another waiter too little of a limit that they share, or of what reserves
+/// leave. That one may then have it first.
+fn is_behind_a_quota(books: &Books, lease: u64) -> bool {
+    let (rules, waiter) = (&books.rules, &books.live[&lease]);
+    let reserved: u64 = rules.classes.values().map(|class| class.reserve).sum();
+    let pool: u64 = books.fleet.iter().filter(|it| matches!(it.0, Resource::Gpu { .. })).map(|it| it.1).sum();
+    let withholds = |entry: &Entry| {
+        rules.classes.values().any(|class| class.reserve > 0 && !(class.lends && books.can_yield(entry)))
+    };
+    books.live.iter().filter(|(id, it)| **id != lease && !it.is_held()).any(|(_, other)| {
+        let both = waiter.gpus() + other.gpus();
+        let mut shared = rules.path(&waiter.terms).filter(|(name, _)| rules.is_in(&other.terms, name));
+        shared.any(|(name, queue)| {
+            queue.limit.is_some_and(|limit| other.gpus() <= limit && books.staying_in(name) + both > limit)
+        }) || withholds(waiter)
+            && withholds(other)
+            && books.gpus_of(Entry::is_staying) + both + reserved > pool
     })
 }
