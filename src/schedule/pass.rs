@@ -268,6 +268,8 @@ impl Planner {
                 Some((first, theirs))
                     if first < place
                         && first.id != place.id
+ // Otherwise it waits for something else, perhaps for ever.
+ && (!ceiling.is_unused(&self.ledger) || self.gatherers.iter().any(|it| it.id == first.id))
                         && share::crowds_out(seeker, &ceiling, &ours, theirs) =>
                 {
                     Err(Obstacle::Behind { ceiling, lease: first.id })

@@ -100,6 +100,16 @@ pub enum Ceiling {
     Reserve(Name),
 }
 
+impl Ceiling {
+    /// Whether nobody has any of it.
+    pub fn is_unused(&self, ledger: &Ledger) -> bool {
+        match self {
+            Ceiling::Limit(queue) => ledger.tally(&Party::Queue(queue.clone())).held.is_empty(),
+            Ceiling::Reserve(class) => ledger.tally(&Party::Class(class.clone())).withheld.is_empty(),
+        }
+    }
+}
+
 /// Those that the seeker is under, and that could ever hold `gpus`.
 pub fn ceilings(seeker: &Seeker<'_>, gpus: &Gpus) -> Vec<Ceiling> {
     let (ledger, rules) = (seeker.ledger, seeker.ledger.rules());
