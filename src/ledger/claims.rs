@@ -43,14 +43,12 @@ impl Ledger {
         for victim in victims {
             self.give_notice(victim, cause.clone(), effects);
         }
-        let lease = match right {
-            Some(Right::Guarantee | Right::Reserve) if lease.job.is_some() => {
-                self.rewrite(lease, |job| job.reclaims = job.reclaims.saturating_add(1), effects)
-            }
-            _ => lease,
-        };
         let event = EventKind::Claimed { due_in: claim.due - self.now() };
-        self.set_claim(lease, Some(claim.clone()), Some(event), effects);
+        let mut after = with_claim(&lease, Some(claim.clone()));
+        if let (Some(job), Some(Right::Guarantee | Right::Reserve)) = (&mut after.job, right) {
+            job.reclaims = job.reclaims.saturating_add(1);
+        }
+        self.store(Some(lease), after, Some(event), effects);
         Ok(())
     }
 
@@ -103,8 +101,12 @@ impl Ledger {
         event: Option<EventKind>,
         effects: &mut Effects,
     ) {
-        let State::Queued { expires, .. } = lease.state else { unreachable!("checked to be queued") };
-        let after = lease.with_state(State::Queued { expires, claim });
+        let after = with_claim(&lease, claim);
         self.store(Some(lease), after, event, effects);
     }
+}
+
+fn with_claim(lease: &Lease, claim: Option<Claim>) -> Lease {
+    let State::Queued { expires, .. } = lease.state else { unreachable!("checked to be queued") };
+    lease.with_state(State::Queued { expires, claim })
 }
