@@ -15,7 +15,7 @@ use crate::input::{JobId, amounts, decode, parse_after, parse_array};
 use crate::model::{Caller, Invalid, Role, limits};
 use crate::shim::account::Account;
 use crate::shim::tree::status_field;
-use crate::wire::{self, api, within};
+use crate::wire::{self, api};
 
 /// These describe the submitter's own GPUs, job or launcher, and would mislead the new job.
 const NOT_INHERITED: [&str; 16] = [
@@ -161,9 +161,7 @@ impl Args {
             id: job.id,
             with_array: job.index.is_none(),
         };
-        let retries = |text| {
-            within("retries", amounts::whole("retries", text)?, 0, limits::RETRIES.into()).map(|it| it as u32)
-        };
+        let retries = |text| amounts::whole_within(0, limits::RETRIES)("retries", text);
         let (array, array_throttle) = array.map(parse_array).transpose()?.unwrap_or_default();
         let call = api::SubmitJobRequest {
             request: asked.request,

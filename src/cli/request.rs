@@ -2,7 +2,7 @@
 
 use crate::input::amounts;
 use crate::model::{Invalid, Span, limits};
-use crate::wire::{self, api, within};
+use crate::wire::{self, api};
 
 // Amounts are read as text, so that each error names its flag and `-1` is a value, not a flag.
 #[derive(clap::Args)]
@@ -81,10 +81,6 @@ fn read<T>(
     text.as_deref().map(|text| parse(flag, text)).transpose()
 }
 
-fn whole(most: u32, least: u64) -> impl Fn(&str, &str) -> Result<u32, Invalid> {
-    move |flag, text| Ok(within(flag, amounts::whole(flag, text)?, least, most.into())? as u32)
-}
-
 impl Args {
     /// The call, checked as the cluster will check it.
     pub fn call(&self) -> Result<api::AcquireRequest, Invalid> {
@@ -101,7 +97,7 @@ impl Args {
         let request = api::Request {
             gpus: read("gpus", &self.gpus, number)?,
             gpu_memory_mib: size("gpu-memory", &self.gpu_memory)?,
-            nodes: read("nodes", &self.nodes, whole(limits::NODES_PER_LEASE, 1))?,
+            nodes: read("nodes", &self.nodes, amounts::whole_within(1, limits::NODES_PER_LEASE))?,
             node: self.node.clone(),
             within: self.within.clone(),
             cpu_milli: read("cpus", &self.cpus, amounts::cpus)?.map(|cpus| cpus.0),
@@ -110,7 +106,8 @@ impl Args {
             min_gpu_memory_mib: size("min-gpu-memory", &self.min_gpu_memory)?,
             min_capability: self.min_capability.clone(),
             max_capability: self.max_capability.clone(),
-            priority: read("priority", &self.priority, whole(limits::PRIORITY, 0))?.unwrap_or(0),
+            priority: read("priority", &self.priority, amounts::whole_within(0, limits::PRIORITY))?
+                .unwrap_or(0),
             ttl_ms: read("ttl", &self.ttl, amounts::duration)?.map(Span::as_millis),
             grace_ms: read("grace", &self.grace, amounts::duration)?.map(Span::as_millis),
             time_limit_ms: read("time", &self.time, amounts::time_limit)?.map(Span::as_millis),

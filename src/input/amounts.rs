@@ -1,6 +1,7 @@
 //! Sizes, durations and counts, read exactly: no float rounds them and no overflow wraps them.
 
 use crate::model::{Invalid, Mib, MilliCpus, Span};
+use crate::wire::within;
 
 /// `number` times `scale`, rounded up.
 fn scaled(number: &str, scale: u128) -> Result<u128, &'static str> {
@@ -131,4 +132,9 @@ pub fn whole(field: &str, text: &str) -> Result<u64, Invalid> {
         if digits.contains('.') { Err("is not a whole number") } else { narrow(value) }
     };
     read().map_err(|problem| Invalid::value(field, text, problem))
+}
+
+/// Reads a [`whole`] number from `least` to `most`.
+pub fn whole_within(least: u32, most: u32) -> impl Fn(&str, &str) -> Result<u32, Invalid> {
+    move |field, text| Ok(within(field, whole(field, text)?, least.into(), most.into())? as u32)
 }

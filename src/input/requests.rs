@@ -9,8 +9,8 @@ pub(super) const GPU_MILLI: Column = &["gpu_milli"];
 const NAME: Column = &["name"];
 const MODELS: Column = &["model", "models", "gpu_spec"];
 const PRIORITY: Column = &["priority"];
-const QUEUE: Column = &["queue"];
-const CLASS: Column = &["class"];
+pub(super) const QUEUE: Column = &["queue"];
+pub(super) const CLASS: Column = &["class"];
 
 /// The columns of a request beside `gpus`.
 pub(super) const OPTIONAL: [Column; 7] = [NAME, GPU_MILLI, GPU_MEMORY, CPUS, MEMORY, MODELS, PRIORITY];

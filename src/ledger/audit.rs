@@ -52,11 +52,11 @@ impl Ledger {
             if !job.progress.gone.iter().all(is_own) || !is_under_way {
                 return Err(format!("job {id} is over on a node where it cannot be"));
             }
-            if !job.is_ready() && lease.claim().or(lease.gathering()).is_some() {
+            if !job.is_ready() && lease.any_claim().is_some() {
                 return Err(format!("job {id} has a claim, and is not ready to run"));
             }
         }
-        let has_slices = lease.held().is_some() || lease.claim().or(lease.gathering()).is_some();
+        let has_slices = lease.held().is_some() || lease.any_claim().is_some();
         let slices = lease.gathering().map_or(lease.slices(), |claim| &claim.slices);
         if has_slices && !Slice::one_on_each_node(slices, &lease.request.shape) {
             return Err(format!("lease {id} lacks one slice on each of its nodes"));

@@ -301,6 +301,13 @@ impl Ledger {
         node.holders.iter().map(|id| &self.live[id])
     }
 
+    /// Every lease that holds room, once.
+    pub fn all_holders(&self) -> impl Iterator<Item = &Arc<Lease>> {
+        // A gang is counted on its first node only.
+        self.nodes("")
+            .flat_map(|state| self.holders(state).filter(|it| it.slices()[0].node == state.node.name))
+    }
+
     /// The waiters that have claimed part of the node.
     pub fn claimants<'a>(&'a self, node: &'a NodeState) -> impl Iterator<Item = &'a Arc<Lease>> {
         node.claimants.iter().map(|id| &self.live[id])

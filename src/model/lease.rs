@@ -279,7 +279,8 @@ impl Lease {
         self.any_claim().filter(|claim| claim.is_gathering)
     }
 
-    fn any_claim(&self) -> Option<&Claim> {
+    /// Either of the two.
+    pub fn any_claim(&self) -> Option<&Claim> {
         match &self.state {
             State::Queued { claim, .. } => claim.as_ref(),
             _ => None,

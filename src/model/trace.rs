@@ -38,10 +38,3 @@ pub struct Outage {
     pub from: Time,
     pub until: Time,
 }
-
-impl TracedJob {
-    /// A job of priority 0 that names no limit, queue or class.
-    pub fn new(name: Name, user: Name, submit: Time, run: Span, shape: Shape) -> TracedJob {
-        TracedJob { name, user, submit, run, shape, priority: 0, time_limit: None, queue: None, class: None }
-    }
-}

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use super::{Planner, reserved};
-use crate::model::{GpuNeed, Lease, Mib, MilliCpus, Priority, Request, Shape, Span, Strength, Time, count};
+use crate::model::{
+    Caller, GpuNeed, Lease, Mib, MilliCpus, Priority, Request, Role, Shape, Span, Strength, Time, count,
+};
 
 /// Of each kind of change that has many values.
 const MOST_TRIED: usize = 16;
@@ -66,7 +68,7 @@ impl Planner {
     /// Priorities that would outrank someone, the lowest first.
     fn stronger(&self, lease: &Lease) -> Vec<Change> {
         let (own, policy) = (self.ledger.rules().strength_of(lease), self.ledger.policy());
-        let cap = policy.users.get(&lease.user).and_then(|it| it.max_priority).unwrap_or(policy.max_priority);
+        let cap = policy.max_priority_of(&Caller { user: lease.user.clone(), role: Role::User });
         let mut others = self.tiers.strengths();
         others.extend(self.gatherers.iter().map(|it| it.rank));
         let priorities = others.range(own..).filter_map(|other| {

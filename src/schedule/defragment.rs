@@ -24,19 +24,18 @@ pub fn all_fit_elsewhere(free: &Free, seeker: &Seeker<'_>, moved: &[&Lease], avo
     // They are tried in this order again when they are requeued.
     let mut moved = moved.to_vec();
     moved.sort_by_key(|lease| lease.id);
+    // The seeker's own gathered room is given up with its claim.
+    let others: Vec<_> = seeker.gatherers.iter().filter(|it| Some(it.id) != seeker.id()).cloned().collect();
     moved.iter().all(|lease| {
         // Without its lease, whose slices would count as a claim.
         let mover = Seeker::new(ledger, &lease.user, &lease.request, None).among(seeker.gatherers);
+        let bounded = mover.clone().among(&others);
         let left = |rooms: &BTreeMap<Name, Room>, state: &crate::ledger::NodeState| {
             rooms.get(&state.node.name).cloned().unwrap_or_else(|| ledger.free(state, None))
         };
         let found = free.choose(ledger, &mover.shape, &[], &[], |state| {
             let is_open = mover.may_use(state) && avoided.iter().all(|slice| slice.node != state.node.name);
-            // The seeker's own gathered room is given up with its claim.
-            let others: Vec<_> =
-                seeker.gatherers.iter().filter(|it| Some(it.id) != seeker.id()).cloned().collect();
-            is_open
-                .then(|| mover.clone().among(&others).bounds(state, Way::InTime).within(left(&rooms, state)))
+            is_open.then(|| bounded.bounds(state, Way::InTime).within(left(&rooms, state)))
         });
         let Some((slice, state)) =
             found.iter().flatten().find_map(|slice| Some((slice, ledger.node(&slice.node)?)))

@@ -31,10 +31,7 @@ impl Planner {
             has_same_gpus && ours.node.as_ref().zip(theirs.node.as_ref()).is_none_or(|(a, b)| a == b)
         };
         // Room that is claimed or gathered is not to be had, wherever its waiter stands.
-        let claimants = self
-            .waiters
-            .heads()
-            .filter(|(it, _)| it.id != lease.id && it.claim().or(it.gathering()).is_some());
+        let claimants = self.waiters.heads().filter(|(it, _)| it.id != lease.id && it.any_claim().is_some());
         let mut first: Vec<_> = claimants.filter(|(it, _)| is_rival(it)).map(|(it, _)| it.clone()).collect();
         let mut lines: Vec<_> = self
             .waiters
@@ -59,7 +56,7 @@ impl Planner {
     /// How long until the waiter starts, as far as time limits tell.
     pub fn estimate(&mut self, id: LeaseId) -> Option<Span> {
         let (lease, now) = (self.waiter(id)?, self.ledger.now());
-        let start = match lease.claim().or(lease.gathering()) {
+        let start = match lease.any_claim() {
             Some(claim) => claim.due,
             None => self.start_of(&lease)?,
         };
@@ -84,11 +81,6 @@ impl Planner {
             let yields = taker.right_in_time(other).map(|(_, from)| from.max(ledger.now()) + other.grace);
             other.ends_by().min(yields.unwrap_or(Time::NEVER))
         };
-        let holders = || {
-            ledger
-                .nodes("")
-                .flat_map(|state| ledger.holders(state).filter(|it| it.slices()[0].node == state.node.name))
-        };
         let by_count = match obstacle {
             Some(Obstacle::Budget { budget, .. }) => {
                 let turns = calendar::end_of(&ledger.policy().sharing, budget.period, ledger.unix_ms())?;
@@ -97,8 +89,10 @@ impl Planner {
             Some(Obstacle::Limit { queue, .. } | Obstacle::Behind { ceiling: Ceiling::Limit(queue), .. }) => {
                 let is_in = |other: &Lease| rules.branch_of(other).path.contains(&queue);
                 ahead.retain(|other| is_in(other));
-                let held =
-                    holders().filter(|it| is_in(it)).map(|it| (gone_by(it), Slice::total_gpus(it.slices())));
+                let held = ledger
+                    .all_holders()
+                    .filter(|it| is_in(it))
+                    .map(|it| (gone_by(it), Slice::total_gpus(it.slices())));
                 in_turn(ledger.now(), rules.queue(&queue)?.queue.limit.amount(None), held, &ahead, lease)?
             }
             Some(Obstacle::Reserved(name)) if soonest.is_none() => {

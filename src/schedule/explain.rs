@@ -111,7 +111,7 @@ fn set_aside(ledger: &Ledger, lease: &Lease) -> Option<String> {
     searched(ledger, shape).filter(|state| ledger.free(state, None).can_fit(&state.node, shape)).find_map(
         |state| {
             let reserved = reserved::barring(&seeker, &state.node)
-                .map(|(name, _)| format!("; {} is in reservation {name}", state.node.name));
+                .map(|name| format!("; {} is in reservation {name}", state.node.name));
             reserved.or_else(|| {
                 Some(format!("; lease {} is gathering the free room", ledger.gatherers(state).next()?.id))
             })

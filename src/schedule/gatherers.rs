@@ -58,9 +58,7 @@ impl Planner {
     pub(super) fn gather_ahead_of(&mut self, place: &Place, slices: &[Slice]) -> bool {
         let ahead: Vec<_> = self.pass.passed_over.range(..place).take(MOST_ASKED).cloned().collect();
         for first in ahead {
-            let lease = self
-                .waiter(first.id)
-                .filter(|it| it.claim().or(it.gathering()).is_none() && it.id != place.id);
+            let lease = self.waiter(first.id).filter(|it| it.any_claim().is_none() && it.id != place.id);
             let Some(lease) = lease else {
                 self.pass.passed_over.remove(&first);
                 continue;

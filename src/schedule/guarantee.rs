@@ -18,6 +18,19 @@ pub fn is_within(quota: &Quota, used: &Gpus, more: &Gpus) -> bool {
     })
 }
 
+/// What `party` is left with once `lost` have gone.
+fn left_to(ledger: &Ledger, party: &Party, lost: &[Gpus]) -> Gpus {
+    let mut left = ledger.tally(party).staying.clone();
+    lost.iter().for_each(|gpus| left.shift_all(gpus, -1));
+    left
+}
+
+/// Whether the `quota` of `party` would hold one of `lost` again, once all of them have gone.
+pub fn shields(ledger: &Ledger, party: &Party, quota: &Quota, lost: &[Gpus]) -> bool {
+    let left = left_to(ledger, party, lost);
+    lost.iter().any(|gpus| is_within(quota, &left, gpus))
+}
+
 fn holds(ledger: &Ledger, branch: &Branch, more: &Gpus) -> bool {
     let guarantee = &branch.queue.guarantee;
     !guarantee.is_empty()
@@ -79,11 +92,9 @@ pub fn may_take<'a>(seeker: &Seeker<'_>, others: impl Iterator<Item = &'a Lease>
             lost.push(ledger.gpus_in(other.slices()));
         }
     }
-    losses.into_iter().all(|(name, (guarantee, lost))| {
-        let mut left = ledger.tally(&Party::Queue(name.clone())).staying.clone();
-        lost.iter().for_each(|gpus| left.shift_all(gpus, -1));
-        !lost.iter().any(|gpus| is_within(guarantee, &left, gpus))
-    })
+    losses
+        .into_iter()
+        .all(|(name, (guarantee, lost))| !shields(ledger, &Party::Queue(name.clone()), guarantee, &lost))
 }
 
 /// Whether the seeker would take a queue of its own past its guarantee, by ousting a lease that the
@@ -95,11 +106,11 @@ pub fn would_expose(seeker: &Seeker<'_>, more: &Gpus, gone: &[&Lease]) -> bool {
     let has_passed =
         |other: &Lease| other.held().zip(seeker.lease).is_none_or(|(grant, own)| own.queued_at() <= grant.at);
     let is_exposed = |party: Party, quota: &Quota, is_ours: &dyn Fn(&Lease) -> bool| {
-        let mut ours = gone.iter().filter(|other| is_ours(other));
-        let mut left = ledger.tally(&party).staying.clone();
-        ours.clone().for_each(|other| left.shift_all(&ledger.gpus_in(other.slices()), -1));
+        let ours = gone.iter().filter(|other| is_ours(other));
+        let lost: Vec<_> = ours.clone().map(|other| ledger.gpus_in(other.slices())).collect();
+        let left = left_to(ledger, &party, &lost);
         let holds = |gpus: &Gpus| is_within(quota, &left, gpus);
-        !holds(more) && ours.any(|other| has_passed(other) && holds(&ledger.gpus_in(other.slices())))
+        !holds(more) && ours.zip(&lost).any(|(other, gpus)| has_passed(other) && holds(gpus))
     };
     let mut guaranteed = rules.along(seeker.branch).filter(|branch| !branch.queue.guarantee.is_empty());
     let class = &seeker.request.class;

@@ -64,8 +64,6 @@ pub struct Planner {
     waiters: Waiters,
     order: Order,
     pass: Pass,
-    /// Something has been granted or claimed since the pass began.
-    has_granted: bool,
     /// How often each waiter has taken over claims since anything else happened to a lease.
     takeovers: BTreeMap<LeaseId, u8>,
     gatherers: Vec<Gatherer>,
@@ -91,7 +89,6 @@ impl Planner {
             waiters: Waiters::default(),
             order: Order::default(),
             pass: Pass::default(),
-            has_granted: false,
             takeovers: BTreeMap::new(),
             gatherers: Vec::new(),
             changed: Stale::new(),

@@ -33,6 +33,8 @@ pub struct Pass {
     first_under: BTreeMap<Ceiling, (Place, Gpus)>,
     /// Of all that it began with.
     strongest: Option<Strength>,
+    /// Something has been granted or claimed since it began.
+    has_granted: bool,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -76,13 +78,12 @@ impl Planner {
         };
         self.pass.strongest = self.pass.agenda.iter().map(|Reverse(place)| place.strength()).max();
         self.spent += self.pass.agenda.len() / 16;
-        self.has_granted = false;
     }
 
     fn serve(&mut self, mut place: Place) {
         let Some(lease) = self.waiter(place.id) else { return };
         // A grant puts its user and its queue further back.
-        if self.has_granted && (self.ledger.rules().is_fair || self.ledger.rules().has_guarantees) {
+        if self.pass.has_granted && (self.ledger.rules().is_fair || self.ledger.rules().has_guarantees) {
             place = self.place_of(&lease);
             if self.pass.agenda.peek().is_some_and(|Reverse(next)| *next < place) {
                 return self.pass.agenda.push(Reverse(place));
@@ -90,7 +91,7 @@ impl Planner {
         }
         self.try_waiter(&lease, place);
         let has_left_its_line = self.waiter(lease.id).is_none_or(|now| now.claim().is_some());
-        if has_left_its_line && lease.claim().or(lease.gathering()).is_none() {
+        if has_left_its_line && lease.any_claim().is_none() {
             self.call_next_like(&lease);
         }
     }
@@ -131,17 +132,17 @@ impl Planner {
 
     pub fn grant(&mut self, lease: LeaseId, Placement { slices, lenders }: Placement, aged: u32) {
         let passage = (aged > 0 || !lenders.is_empty()).then(|| Box::new(Passage { lenders, aged }));
-        self.has_granted = true;
+        self.pass.has_granted = true;
         self.decide(Command::Grant { lease, slices, passage });
     }
 
     /// By how much the strongest of those whom ageing has put behind `place` is stronger.
     fn outranked_by(&self, place: &Place) -> u32 {
-        let behind =
-            self.pass.agenda.iter().take_while(|_| {
-                place.rank() > place.strength() && self.pass.strongest > Some(place.strength())
-            });
-        let strongest = behind.map(|Reverse(other)| other.strength().min(place.rank())).max();
+        if place.rank() <= place.strength() || self.pass.strongest <= Some(place.strength()) {
+            return 0;
+        }
+        let strongest =
+            self.pass.agenda.iter().map(|Reverse(other)| other.strength().min(place.rank())).max();
         strongest.and_then(|strongest| u32::try_from(strongest - place.strength()).ok()).unwrap_or(0)
     }
 
@@ -203,7 +204,7 @@ impl Planner {
                     *self.takeovers.entry(lease.id).or_default() += 1;
                 }
                 let preempt::Plan { claim, victims, displaced, right } = plan;
-                self.has_granted = true;
+                self.pass.has_granted = true;
                 return self.decide(Command::Claim { lease: lease.id, claim, victims, displaced, right });
             }
         }
@@ -263,19 +264,16 @@ impl Planner {
             return Ok(());
         }
         let ours = self.ledger.gpus_in(slices);
-        share::ceilings(seeker, &ours).into_iter().try_for_each(|ceiling| {
-            match self.pass.first_under.get(&ceiling) {
-                Some((first, theirs))
-                    if first < place
-                        && first.id != place.id
- // Otherwise it waits for something else, perhaps for ever.
- && (!ceiling.is_unused(&self.ledger) || self.gatherers.iter().any(|it| it.id == first.id))
-                        && share::crowds_out(seeker, &ceiling, &ours, theirs) =>
-                {
-                    Err(Obstacle::Behind { ceiling, lease: first.id })
-                }
-                _ => Ok(()),
+        for ceiling in share::ceilings(seeker, &ours) {
+            let Some((first, theirs)) = self.pass.first_under.get(&ceiling) else { continue };
+            // Otherwise it waits for something else, perhaps for ever.
+            let needs_it =
+                || !ceiling.is_unused(&self.ledger) || self.gatherers.iter().any(|it| it.id == first.id);
+            let is_ahead = first < place && first.id != place.id;
+            if is_ahead && needs_it() && share::crowds_out(seeker, &ceiling, &ours, theirs) {
+                return Err(Obstacle::Behind { ceiling, lease: first.id });
             }
-        })
+        }
+        Ok(())
     }
 }

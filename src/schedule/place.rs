@@ -96,7 +96,7 @@ pub fn obstacle_on(seeker: &Seeker<'_>, state: &NodeState) -> Option<Obstacle> {
     if seeker.avoids(state) {
         return Some(Obstacle::Spread);
     }
-    if let Some((name, _)) = reserved::barring(seeker, node) {
+    if let Some(name) = reserved::barring(seeker, node) {
         return Some(Obstacle::Reserved(name.clone()));
     }
     if seeker.bounds(state, Way::OnLoan).fits(&free) {

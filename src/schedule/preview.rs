@@ -33,7 +33,7 @@ pub fn preview(ledger: Ledger, policy: Policy, unix_ms: u64) -> Vec<Victim> {
             }
         });
         let (ledger, alarm) = (planner.ledger(), planner.alarm.get());
-        for lease in ledger.nodes("").flat_map(|state| ledger.holders(state)) {
+        for lease in ledger.all_holders() {
             let is_new = before.lease(lease.id).is_some_and(|it| it.is_running());
             if let Some(notice) = lease.notice().filter(|_| is_new) {
                 let (id, new) = victim(ledger, lease, notice.cause.clone(), ledger.now() - before.now());

@@ -12,19 +12,19 @@ pub fn pending(ledger: &Ledger) -> impl Iterator<Item = (&Name, &Reservation, Sp
 }
 
 /// A reservation of the node that the seeker is no part of and could not be gone before.
-pub fn barring<'a>(seeker: &Seeker<'a>, node: &Node) -> Option<(&'a Name, Span)> {
+pub fn barring<'a>(seeker: &Seeker<'a>, node: &Node) -> Option<&'a Name> {
     barring_after(seeker, node, Span(0))
 }
 
 /// The same, if it starts only after `delay`.
-pub fn barring_after<'a>(seeker: &Seeker<'a>, node: &Node, delay: Span) -> Option<(&'a Name, Span)> {
+pub fn barring_after<'a>(seeker: &Seeker<'a>, node: &Node, delay: Span) -> Option<&'a Name> {
     let found = pending(seeker.ledger).find(|&(_, reservation, starts_in)| {
         let left = Span(starts_in.0.saturating_sub(delay.0));
         let is_gone =
             seeker.longest().is_some_and(|it| it <= left) || seeker.shortest().is_some_and(|it| it < left);
         !is_gone && !reservation.admits(seeker.user, &seeker.branch.path) && reservation.covers(node)
     });
-    found.map(|(name, _, starts_in)| (name, starts_in))
+    found.map(|(name, ..)| name)
 }
 
 /// When `lease` must get notice to be gone before a reservation starts, and which.
@@ -45,11 +45,8 @@ pub fn notices(ledger: &Ledger) -> Vec<(Span, LeaseId, Name)> {
     if pending(ledger).next().is_none() {
         return Vec::new();
     }
-    // A gang is looked at on its first node only.
-    let holders = ledger
-        .nodes("")
-        .flat_map(|state| ledger.holders(state).filter(|it| it.slices()[0].node == state.node.name));
-    let mut notices: Vec<_> = holders
+    let mut notices: Vec<_> = ledger
+        .all_holders()
         .filter_map(|lease| notice_in(ledger, lease).map(|(span, name)| (span, lease.id, name.clone())))
         .collect();
     notices.sort();

@@ -54,6 +54,7 @@ impl<'a> Taker<'a> {
         let was_passed = grant.zip(passage).zip(seeker.lease).is_some_and(|((grant, passage), lease)| {
             lease.queued_at() <= grant.at && seeker.strength <= strength + Strength::from(passage.aged)
         });
+        let is_borrowed = || passage.zip(seeker.id()).is_some_and(|(it, id)| it.lenders.contains(&id));
         let is_settled = other.job.as_ref().is_some_and(|job| job.reclaims >= MOST_RECLAIMS);
         let right = match self.ground {
             Ground::Reserve { .. } => {
@@ -63,18 +64,15 @@ impl<'a> Taker<'a> {
                     other.request.class.as_ref() != Some(name) && !ledger.withholds(other, name, class);
                 is_lent.then_some((Right::Reserve, Time(0)))?
             }
-            Ground::Usual if is_settled => {
-                guarantee::reclaims(seeker, self.owed, other).then_some((Right::Guarantee, ripe))?
-            }
             Ground::Defragment(free) => {
                 let may_move =
                     !is_settled && strength <= seeker.strength && defragment::can_move(free, seeker, other);
                 may_move.then_some((Right::Defragment, ripe))?
             }
-            Ground::Usual if strength < seeker.strength && !was_passed => (Right::Priority, ripe),
-            Ground::Usual if passage.zip(seeker.id()).is_some_and(|(it, id)| it.lenders.contains(&id)) => {
-                (Right::Loan, ripe)
+            Ground::Usual if !is_settled && strength < seeker.strength && !was_passed => {
+                (Right::Priority, ripe)
             }
+            Ground::Usual if !is_settled && is_borrowed() => (Right::Loan, ripe),
             Ground::Usual => {
                 guarantee::reclaims(seeker, self.owed, other).then_some((Right::Guarantee, ripe))?
             }
@@ -107,10 +105,8 @@ impl<'a> Taker<'a> {
             ledger.rules().reserves().filter(|it| self.seeker.request.class.as_ref() != Some(it.0));
         reserves.any(|(name, class)| {
             let of_class = others.clone().filter(|other| other.request.class.as_ref() == Some(name));
-            let mut lost = of_class.map(|other| ledger.gpus_in(other.slices()));
-            let mut left = ledger.tally(&Party::Class(name.clone())).staying.clone();
-            lost.clone().for_each(|gpus| left.shift_all(&gpus, -1));
-            lost.any(|gpus| guarantee::is_within(&class.reserve, &left, &gpus))
+            let lost: Vec<_> = of_class.map(|other| ledger.gpus_in(other.slices())).collect();
+            guarantee::shields(ledger, &Party::Class(name.clone()), &class.reserve, &lost)
         })
     }
 }

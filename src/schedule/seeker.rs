@@ -172,7 +172,7 @@ impl<'a> Seeker<'a> {
 pub struct Bounds<'a> {
     pub node: &'a Node,
     shape: &'a Shape,
-    pub pledged: Vec<Slice>,
+    pledged: Vec<Slice>,
     cpu_milli_per_gpu: u64,
 }
 

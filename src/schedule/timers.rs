@@ -1,4 +1,4 @@
-//! What time alone brings about: deadlines, silences, seasons, reservations and the end of a minimum run.
+//! What time alone brings about: seasons, reservations and the end of a minimum run.
 
 use super::pass::Stage;
 use super::{Planner, reserved};

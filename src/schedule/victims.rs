@@ -176,15 +176,17 @@ impl<'a> Search<'_, 'a> {
         candidates.chunk_by(|a, b| a.strength == b.strength).find_map(|level| {
             reach += level.len();
             let candidates = &candidates[..reach];
+            if !self.without(room, candidates).can_fit(self.bounds.node, &self.taker.seeker.shape) {
+                return None;
+            }
             // All but those that guarantees shield. Taking more can also cost CPUs, which a freed GPU keeps.
             let mut takeable = Vec::new();
             for &candidate in candidates {
                 takeable.push(candidate);
-                takeable.truncate(takeable.len() - usize::from(!self.may_take(&takeable)));
+                if !self.may_take(&takeable) {
+                    takeable.pop();
+                }
             }
-            self.without(room, candidates)
-                .can_fit(self.bounds.node, &self.taker.seeker.shape)
-                .then_some(())?;
             let first = self.bounds.fits(&self.without(room, &takeable)).then(|| self.spare(room, &takeable));
             let best = first.map(|set| (Harm::of(&set, 1), set));
             let mut sets = Sets { room: room.clone(), chosen: Vec::new(), best, tries: MAX_SETS };

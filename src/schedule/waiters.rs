@@ -78,7 +78,7 @@ impl Waiters {
         }
         if after.wants_room() {
             let line = self.lines.entry(kind_of(after)).or_insert_with(|| Line { moved, ..Line::default() });
-            let has_claim = after.claim().or(after.gathering()).is_some();
+            let has_claim = after.any_claim().is_some();
             if has_claim { &mut line.claimants } else { &mut line.plain }.insert(after.id, after.clone());
         }
     }

@@ -12,18 +12,18 @@ use toml::de::{DeTable, DeValue};
 
 pub use dates::{clock, day_name};
 use entry::{Entry, Places};
-use values::{grace, millis, share, switch, whole};
+use values::{grace, millis, share, switch};
 pub use write::{policy_settings, policy_text};
 
 use super::{FileError, Source, amounts};
 use crate::calendar;
+use crate::input::amounts::whole_within;
 use crate::model::{Name, limits};
 use crate::wire::{self, api, class_name, exact_name};
 
 const KEYS: &str = "default_grace, max_grace, max_priority, max_share, spread, time_zone, fair_share, half_life, \
-                    ageing, favor_short, \
-                    min_run, max_preemptions, gather_depth, lend_gathered, defragment, cpus_per_gpu, \
-                    topology, users, queues, classes, windows and reservations";
+                    ageing, favor_short, min_run, max_preemptions, gather_depth, lend_gathered, defragment, \
+                    cpus_per_gpu, topology, users, queues, classes, windows and reservations";
 
 /// Reads and checks a policy.
 pub fn parse_policy(source: &Source) -> Result<api::Policy, FileError> {
@@ -42,7 +42,7 @@ fn read(settings: &[Entry]) -> Result<api::Policy, FileError> {
         match it.key.as_str() {
             "default_grace" => policy.default_grace_ms = Some(it.read(grace)?),
             "max_grace" => policy.max_grace_ms = Some(it.read(grace)?),
-            "max_priority" => policy.max_priority = Some(it.read(whole(0, limits::PRIORITY))?),
+            "max_priority" => policy.max_priority = Some(it.read(whole_within(0, limits::PRIORITY))?),
             "max_share" => policy.max_share = Some(it.read(share)?),
             "spread" => policy.spread = it.read(switch)?,
             "users" => {
@@ -55,8 +55,8 @@ fn read(settings: &[Entry]) -> Result<api::Policy, FileError> {
             "half_life" => sharing.half_life_ms = Some(it.read(millis)?),
             "ageing" => sharing.ageing_ms = Some(it.read(millis)?),
             "min_run" => sharing.min_run_ms = Some(it.read(millis)?),
-            "max_preemptions" => sharing.max_preemptions = Some(it.read(whole(0, u32::MAX))?),
-            "gather_depth" => sharing.gather_depth = Some(it.read(whole(0, limits::GATHER_DEPTH))?),
+            "max_preemptions" => sharing.max_preemptions = Some(it.read(whole_within(0, u32::MAX))?),
+            "gather_depth" => sharing.gather_depth = Some(it.read(whole_within(0, limits::GATHER_DEPTH))?),
             "favor_short" | "favour_short" => sharing.favor_short = it.read(switch)?,
             "lend_gathered" => sharing.lend_gathered = it.read(switch)?,
             "defragment" => sharing.defragment = it.read(switch)?,

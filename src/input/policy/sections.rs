@@ -4,8 +4,9 @@ use jiff::tz::TimeZone;
 
 use super::dates;
 use super::entry::Entry;
-use super::values::{grace, number, or_none, priority, quota, share, switch, time_limit, whole};
+use super::values::{grace, number, or_none, priority, quota, share, switch, time_limit};
 use crate::input::FileError;
+use crate::input::amounts::whole_within;
 use crate::model::{Invalid, limits};
 use crate::wire::{api, class_name, exact_name};
 
@@ -13,7 +14,7 @@ pub fn user(table: &Entry) -> Result<api::UserLimits, FileError> {
     let mut user = api::UserLimits { user: table.key.clone(), ..api::UserLimits::default() };
     for it in table.settings()? {
         match it.key.as_str() {
-            "max_priority" => user.max_priority = Some(it.read(whole(0, limits::PRIORITY))?),
+            "max_priority" => user.max_priority = Some(it.read(whole_within(0, limits::PRIORITY))?),
             "max_share" => user.max_share = Some(it.read(share)?),
             "spread" => user.spread = Some(it.read(switch)?),
             _ => return Err(it.unknown("max_priority, max_share and spread")),
@@ -27,7 +28,7 @@ pub fn queue(table: &Entry) -> Result<api::Queue, FileError> {
     for it in table.settings()? {
         match it.key.as_str() {
             "parent" => queue.parent = Some(it.text()?),
-            "weight" => queue.weight = Some(it.read(whole(1, limits::WEIGHT))?),
+            "weight" => queue.weight = Some(it.read(whole_within(1, limits::WEIGHT))?),
             "guarantee" => queue.guarantee = Some(quota(&it)?),
             "limit" => queue.limit = Some(quota(&it)?),
             "members" => queue.members = it.list()?,
@@ -93,7 +94,7 @@ fn queue_change(table: &Entry) -> Result<api::QueueChange, FileError> {
     for it in table.settings()? {
         match it.key.as_str() {
             "priority" => change.priority = Some(it.read(priority)?),
-            "weight" => change.weight = Some(it.read(whole(1, limits::WEIGHT))?),
+            "weight" => change.weight = Some(it.read(whole_within(1, limits::WEIGHT))?),
             "guarantee" => change.guarantee = Some(quota(&it)?),
             "limit" => change.limit = Some(quota(&it)?),
             _ => return Err(it.unknown("priority, weight, guarantee and limit")),

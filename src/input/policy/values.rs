@@ -24,10 +24,6 @@ pub fn or_none(parse: fn(&str, &str) -> Result<u64, Invalid>) -> impl Fn(&str, &
     move |key, text| if text.eq_ignore_ascii_case(NONE) { Ok(0) } else { parse(key, text) }
 }
 
-pub fn whole(least: u32, most: u32) -> impl Fn(&str, &str) -> Result<u32, Invalid> {
-    move |key, text| Ok(within(key, amounts::whole(key, text)?, least.into(), most.into())? as u32)
-}
-
 /// One that is added to another, and so may be negative.
 pub fn priority(key: &str, text: &str) -> Result<i32, Invalid> {
     let most = i64::from(limits::PRIORITY);

@@ -1,7 +1,7 @@
 //! Our own table of jobs, and those of the Helios and openb traces.
 
 use super::{Entry, Jobs, Moment, NEVER_RAN, Totals, USER, moment, needed, seconds, whole_seconds};
-use crate::input::requests::{self, GPU_MILLI, request_in};
+use crate::input::requests::{self, CLASS, GPU_MILLI, QUEUE, request_in};
 use crate::input::table::{self, Column, GPUS};
 use crate::input::{FileError, Source, amounts};
 use crate::model::{Invalid, Mib, Span, limits};
@@ -10,8 +10,6 @@ use crate::wire::{api, within};
 pub const SUBMIT: Column = &["submit", "submitted", "submit_time", "arrival"];
 const DURATION: Column = &["duration", "run_time", "runtime", "run_seconds"];
 const NODES: Column = &["nodes", "num_nodes"];
-const QUEUE: Column = &["queue"];
-const CLASS: Column = &["class"];
 const TIME: Column = &["time", "time_limit"];
 pub const PLAIN: [Column; 3] = [SUBMIT, DURATION, GPUS];
 
