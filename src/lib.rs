@@ -30,6 +30,8 @@ pub mod agent;
 #[doc(hidden)]
 pub mod backup;
 #[doc(hidden)]
+pub mod bench;
+#[doc(hidden)]
 pub mod calendar;
 #[doc(hidden)]
 pub mod cli;

@@ -24,6 +24,7 @@ pub struct Metrics {
     pub calls: HistogramVec,
     pub answers: IntCounterVec,
     pub throttled: IntCounter,
+    pub overloaded: IntCounter,
     pub leader_changes: IntCounter,
     pub backup_failures: IntCounter,
     pub webhook_failures: IntCounter,
@@ -66,6 +67,7 @@ impl Metrics {
                 "result",
             ),
             throttled: counter("throttled_calls_total", "Calls held back or turned away for max_calls."),
+            overloaded: counter("overloaded_calls_total", "Calls turned away because too many were waiting."),
             leader_changes: counter(
                 "leader_changes_total",
                 "How often this coordinator has come to know a leader.",

@@ -126,13 +126,12 @@ impl Machine {
 
     fn take_step(&self, target: &Target, is_sync: bool) {
         let (fatal, last) = (self.control(Control::DieAtStep), self.step.load(Relaxed));
-        let is_draft =
-            target.path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"snapshot"));
+        let name = target.path.file_name().unwrap_or_default().as_encoded_bytes();
         let step = match last {
             _ if fatal == 0 => 0,
-            _ if is_draft => 1 + i64::from(is_sync),
+            _ if name.starts_with(b"snapshot") => 1 + i64::from(is_sync),
             2 if target.path == self.data => 3,
-            3.. if target.path.ends_with("log/db") => last + 1,
+            3.. if name.starts_with(b"journal") => last + 1,
             _ => return,
         };
         self.step.store(step, Relaxed);

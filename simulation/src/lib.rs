@@ -5,7 +5,7 @@
 //! `admin` puts half of the runs under a policy, and a third have an `operator`. A seed decides
 //! everything in a run.
 //!
-//! Left out: openraft, sled, gRPC and TLS, which the chaos tests cover on real processes.
+//! Left out: openraft, the disk, gRPC and TLS, which the chaos tests cover on real processes.
 
 mod admin;
 pub mod check;

@@ -2,10 +2,9 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::os::fd::OwnedFd;
 use std::os::unix::fs::DirBuilderExt;
 use std::os::unix::net::{self, UnixListener};
-use std::process::Stdio;
+use std::sync::{LazyLock, Mutex};
 use std::time::Duration;
 
 use prost::Message;
@@ -16,11 +15,14 @@ use tokio::sync::watch;
 use super::home::{LAUNCH, Paths, Place};
 use crate::config::files::{self, at};
 use crate::model::Token;
+use crate::shim::nursery::Nursery;
 use crate::shim::record::{self, Blame, Ending, Record};
 use crate::shim::{Desire, Order, Plan, SOCKET};
 use crate::wire::api;
 
 const MAX_PAUSE: Duration = Duration::from_secs(1);
+
+static NURSERY: LazyLock<Mutex<Nursery>> = LazyLock::new(Mutex::default);
 
 pub struct Shim {
     place: Place,
@@ -58,11 +60,7 @@ fn spawn(place: &Place, locked: File) -> io::Result<UnixStream> {
     let _absent = fs::remove_file(&socket);
     let listener = UnixListener::bind(&socket)?;
     let stream = net::UnixStream::connect(&socket)?;
-    let mut command = crate::config::own_program("shim");
-    // A huge page or two would be most of a shim's memory.
-    command.env_clear().env("MIMALLOC_ALLOW_THP", "0").current_dir(place.path());
-    command.stdin(OwnedFd::from(listener)).stdout(locked).stderr(Stdio::null());
-    tokio::process::Command::from(command).spawn()?;
+    NURSERY.lock().expect("a panic stops the process").start_shim(listener, locked, &place.0)?;
     stream.set_nonblocking(true)?;
     UnixStream::from_std(stream)
 }

@@ -8,12 +8,12 @@ use super::state::State;
 use super::{symptom, usage};
 use crate::device::xid::Event;
 use crate::device::{Device, Symptom, Vendor};
+use crate::model::limits;
 use crate::model::{Time, count};
 use crate::shim::record::{Blame, Ending};
 use crate::wire::api::{self, symptom::Kind};
 
 const KERNEL_LOG: &str = "/dev/kmsg";
-const MOST_SYMPTOMS: usize = 256;
 const MOST_GAPS: usize = 16;
 pub const LOST: &str = "the driver has lost it";
 
@@ -106,7 +106,7 @@ impl State {
         let others = self.crew.checks.symptoms().into_iter().chain(self.crew.daemons.symptoms());
         let is_here =
             |it: &api::Symptom| it.gpu.as_ref().is_none_or(|uuid| self.inventory.offered(uuid).is_some());
-        blind.chain(of_gpus).chain(others.filter(is_here)).take(MOST_SYMPTOMS).collect()
+        blind.chain(of_gpus).chain(others.filter(is_here)).take(limits::FINDINGS).collect()
     }
 
     pub fn has_findings(&self) -> bool {

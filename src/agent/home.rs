@@ -44,7 +44,7 @@ pub struct Home {
 pub struct Paths(PathBuf);
 
 /// An attempt's directory, wherever it moves, by a path that is short enough for a socket.
-pub struct Place(File);
+pub struct Place(pub File);
 
 impl Place {
     pub fn path(&self) -> PathBuf {

@@ -12,7 +12,7 @@ use super::devices_of;
 use super::news::News;
 use super::occupancy::Idleness;
 use super::past::{self, Exit};
-use super::plan::Planner;
+use super::plan::Outfitter;
 use super::state::State;
 use super::usage::Tenant;
 use crate::client::now;
@@ -121,15 +121,15 @@ impl State {
         }
     }
 
-    fn planner(&self) -> Planner<'_> {
+    fn outfitter(&self) -> Outfitter<'_> {
         let State { settings, machine, mps, inventory, home, .. } = self;
-        Planner { settings, machine, mps, inventory, home }
+        Outfitter { settings, machine, mps, inventory, home }
     }
 
     fn prepare(&mut self, token: Token) {
         let launch =
             self.launches.remove(&token).expect("a desired state is taken only with all its launches");
-        let setup = self.planner().setup(&launch, &self.tenants.borrow());
+        let setup = self.outfitter().setup(&launch, &self.tenants.borrow());
         let tenant = Tenant { launch: Some(outline(&launch).into()), footprint: None };
         self.tenants.send_modify(|tenants| drop(tenants.insert(token, tenant)));
         match setup {
@@ -157,7 +157,7 @@ impl State {
             return Err(called_off());
         }
         desire.stop.clone().map_or(Ok(()), Err)?;
-        let plan = self.planner().plan(launch, daemon, desire)?;
+        let plan = self.outfitter().plan(launch, daemon, desire)?;
         self.change_tenant(token, |tenant| tenant.footprint = Some(plan.footprint.clone().into()));
         self.home.make_room();
         let shim = Shim::start(&self.home.paths, &outline(launch), plan).map_err(Ending::node_fault)?;

@@ -2,8 +2,6 @@
 
 use std::path::PathBuf;
 
-use nix::unistd::{AccessFlags, access};
-
 use super::Settings;
 use crate::shim::account::Account;
 use crate::shim::cgroup::{Cgroup, Control};
@@ -23,7 +21,7 @@ fn find_program(name: &str) -> Option<PathBuf> {
     let path = std::env::var_os("PATH")?;
     let mut candidates =
         std::env::split_paths(&path).filter(|dir| dir.is_absolute()).map(|dir| dir.join(name));
-    candidates.find(|path| path.is_file() && access(path, AccessFlags::X_OK).is_ok())
+    candidates.find(|path| crate::config::files::is_program(path))
 }
 
 /// A quarter of what the kernel has, so that a fork bomb leaves most to others.

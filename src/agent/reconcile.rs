@@ -13,7 +13,7 @@ use super::home::Home;
 use super::news::Newsroom;
 use super::state::State;
 use super::{Fault, Settings, errands, tag};
-use crate::client::{self, Client};
+use crate::client::{self, Client, Pace};
 use crate::config::ClientConfig;
 use crate::model::{Span, Time};
 use crate::wire::api;
@@ -33,6 +33,7 @@ type Call<T> = Fuse<LocalBoxFuture<'static, client::Result<T>>>;
 struct Agent {
     state: State,
     client: Client,
+    pace: Pace,
     report: Call<(api::ReportResponse, Time, Option<api::Node>)>,
     reported: Instant,
     poll: Call<api::PollResponse>,
@@ -67,6 +68,7 @@ pub async fn run(
     let mut agent = Agent {
         state,
         client,
+        pace: Pace::default(),
         report,
         reported,
         poll,
@@ -104,9 +106,10 @@ pub async fn run(
 impl Agent {
     /// Returns when the next report is due.
     fn make_calls(&mut self) -> Instant {
-        let report_at = self.reported + self.state.steward.interval(self.state.settings.ttl).into();
+        let interval = self.state.steward.interval(self.state.settings.ttl).into();
+        let report_at = self.reported + interval;
         if self.report.is_terminated() && (self.state.is_dirty || Instant::now() >= report_at) {
-            let (client, report) = (self.client.clone(), self.state.report());
+            let (client, report) = (self.pace.for_report(&self.client, interval), self.state.report());
             (self.reported, self.reported_stamp) = (Instant::now(), report.stamp);
             let hardware = report.hardware.clone();
             self.report =
@@ -118,7 +121,7 @@ impl Agent {
         let is_overdue = self.overdue.take_if(|(_, due)| Instant::now() >= *due).is_some();
         if let Some(after) = self.state.steward.seen().filter(|_| self.poll.is_terminated() || is_overdue) {
             let (client, node, known) =
-                (self.client.clone(), self.state.settings.name.clone(), self.state.known());
+                (self.pace.for_others(&self.client), self.state.settings.name.clone(), self.state.known());
             let poll = api::PollRequest { node, after, known, wait_ms: POLL_WAIT.as_millis() };
             self.poll = async move { client.poll(poll).await }.boxed_local().fuse();
         }
@@ -142,7 +145,7 @@ impl Agent {
         if !std::mem::replace(&mut self.is_in_touch, true) {
             tracing::info!("in touch with the cluster");
         }
-        self.is_closed = response.is_closed;
+        (self.is_closed, self.pace) = (response.is_closed, Pace::of(&response));
         self.overdue.get_or_insert((response.stamp, Instant::now() + TICK / 2));
         self.state.heard(sent, hardware, response);
         self.hasten_opening();
@@ -185,9 +188,11 @@ impl Agent {
             return;
         }
         let last = self.measuring.take().and_then(|task| task.now_or_never()?.ok()?);
-        let client = self.client.clone();
+        let (client, gap) = (self.pace.for_others(&self.client), self.pace.measure_gap);
         self.measuring = Some(tokio::spawn(async move {
-            match last.filter(|(last, sent)| *last == measured && sent.elapsed() < MEASURE_AGAIN) {
+            match last.filter(|(last, sent)| {
+                sent.elapsed() < gap || (*last == measured && sent.elapsed() < MEASURE_AGAIN)
+            }) {
                 None => client.measure(measured.clone()).await.ok().map(|()| (measured, Instant::now())),
                 unchanged => unchanged,
             }

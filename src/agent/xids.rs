@@ -9,9 +9,9 @@ use tokio::time::{Instant, sleep_until};
 
 use super::stored::Stored;
 use crate::device::xid::{Cursor, Event, Follower};
+use crate::model::limits;
 use crate::wire::api::Xid;
 
-const PER_REPORT: usize = 256;
 const REOPEN: Duration = Duration::from_secs(5);
 /// A drain ends after so many reads, however fast the log grows.
 const MOST_READS: usize = 16;
@@ -106,7 +106,7 @@ impl Xids {
         // The last report may have gone unanswered, and what came after it may repeat it.
         let mut seen = std::collections::BTreeSet::new();
         self.pending.retain(|xid| seen.insert((xid.gpu.clone(), xid.code)));
-        let count = self.pending.len().min(PER_REPORT);
+        let count = self.pending.len().min(limits::FINDINGS);
         let cursor = self.follower.as_ref().map(Follower::cursor).filter(|_| count == self.pending.len());
         self.sent = (count, cursor);
         self.pending[..count].into()

@@ -13,7 +13,7 @@ use super::{Contents, Header};
 use crate::config::tls;
 use crate::history::{History, rows_of};
 use crate::ledger::{Effects, Ledger, counter_floor};
-use crate::model::{Caller, Deed, Refusal, Role, SecretHash, Span, limits};
+use crate::model::{Caller, Deed, Refusal, SecretHash, Span, limits};
 use crate::raft::DataDir;
 
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -54,7 +54,7 @@ pub fn fill(data: &DataDir, address: &str, ledger: Ledger, file: &Path) -> io::R
         if rows.len() < 10 * limits::PAGE_ITEMS { Ok(()) } else { history.import(&std::mem::take(&mut rows)) }
     })?;
     let detail = format!("from entry {} of cluster {}", contents.applied.index(), contents.header.cluster_id);
-    let deed = Deed::new(&Caller { user: "admin".into(), role: Role::Admin }, "cluster restore", &detail);
+    let deed = Deed::new(&Caller::admin(), "cluster restore", &detail);
     rows.extend(rows_of(&ledger, &Effects { deeds: vec![deed], ..Effects::default() }, 0));
     history.import(&rows)?;
     history.gap()?.map_or(Ok(()), |gap| history.close_gap(gap))

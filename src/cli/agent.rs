@@ -3,9 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::Signal;
-use nix::unistd::{AccessFlags, access};
 
 use super::args::{Global, positive_duration};
 use super::failure::{Failure, Outcome};
@@ -164,7 +162,7 @@ impl HealthArgs {
             lists.into_iter().flat_map(|(phase, list)| list.iter().map(move |it| (phase, it)))
         {
             // A slip here would take the node out of service.
-            if !path.is_file() || access(path, AccessFlags::X_OK).is_err() {
+            if !crate::config::files::is_program(path) {
                 return Err(Failure::usage(format!(
                     "the check {} is not a file that can be run",
                     path.display()
@@ -257,10 +255,6 @@ impl NodeArgs {
 pub async fn run(global: &Global, args: Args) -> Outcome {
     // Huge pages would be most of its memory. Jobs get them back.
     let _optional = nix::sys::prctl::set_thp_disable(true);
-    // Each job takes a few descriptors.
-    if let Ok((soft, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
-        let _optional = setrlimit(Resource::RLIMIT_NOFILE, soft.max(hard.min(65_536)), hard);
-    }
     let (settings, dir) = (args.node.settings()?, join::dir_of("agent", args.dir.as_ref())?);
     let token = args.join.as_deref().map(JoinToken::parse).transpose()?;
     let config = join::agent(global, &dir, &settings.name, token).await?;

@@ -31,7 +31,7 @@ const SUSPECTED: &str = "suspected";
 fn command(verb: &str, name: impl fmt::Display, flags: &str) -> Option<String> {
     let name = name.to_string();
     let is_bare = name.chars().all(|c| c.is_alphanumeric() || "-_./".contains(c));
-    let name = if is_bare { name } else { format!("'{}'", name.replace('\'', r"'\''")) };
+    let name = if is_bare { name } else { crate::input::shell_quoted(&name) };
     Some(format!("gpulease {verb} {name} {flags}").trim_end().into())
 }
 

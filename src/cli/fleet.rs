@@ -106,7 +106,7 @@ fn node_row(node: &api::Node) -> [String; 11] {
     [
         node.name.clone(),
         distinct(node, |gpu| model(node, gpu)),
-        format!("{}/{}", json::idle_gpus(node), node.gpus.len()),
+        format!("{}/{}", json::free_gpus(node), node.gpus.len()),
         format!("{}/{}", MilliCpus(node.free_cpu_milli), MilliCpus(node.cpu_milli)),
         format!("{}/{}", Mib(node.free_memory_mib), Mib(node.memory_mib)),
         node.leases.to_string(),

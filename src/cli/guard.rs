@@ -4,20 +4,20 @@
 use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
 use std::io::{self, BufRead, BufReader};
-use std::path::Path;
 use std::time::Duration;
 use std::{fmt, fs};
 
 use nix::errno::Errno;
 use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
-use nix::unistd::{AccessFlags, Pid, access};
+use nix::unistd::Pid;
 use tokio::sync::mpsc;
 
 use super::failure::{Failure, Outcome};
 use super::output;
 use super::signals::{self, Signals};
 use crate::client::now;
+use crate::config::files::is_program;
 use crate::model::{Span, Time};
 use crate::shim::audience::Audience;
 use crate::shim::tree::Tree;
@@ -67,10 +67,9 @@ impl Order {
 
 /// Fails as a shell would, with 127, if there is no such program.
 pub fn find_program(name: &OsStr) -> Outcome {
-    let can_run = |path: &Path| path.is_file() && access(path, AccessFlags::X_OK).is_ok();
     let is_found = match std::env::var_os("PATH") {
-        _ if name.as_encoded_bytes().contains(&b'/') => can_run(name.as_ref()),
-        Some(path) => std::env::split_paths(&path).any(|dir| can_run(&dir.join(name))),
+        _ if name.as_encoded_bytes().contains(&b'/') => is_program(name.as_ref()),
+        Some(path) => std::env::split_paths(&path).any(|dir| is_program(&dir.join(name))),
         None => true,
     };
     let missing =

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::args::Global;
 use super::failure::{FAILED, Failure, Outcome};
 use super::news::News;
-use super::{job, json, output, request};
+use super::{job_flags, json, output, request};
 use crate::client::{self, Client};
 use crate::input::{Batch, JobId};
 use crate::model::{RefusalKind, Span, count};
@@ -19,7 +19,7 @@ pub struct SubmitArgs {
     #[command(flatten)]
     request: request::Args,
     #[command(flatten)]
-    job: job::Args,
+    job: job_flags::Args,
     /// One job for each index, and after a % the most at once: 0-99%8, 0-15:4 or 1,3,8
     #[arg(long, value_name = "INDEXES", allow_hyphen_values = true)]
     array: Option<String>,
@@ -33,7 +33,7 @@ pub struct SubmitArgs {
 
 pub async fn submit(global: &Global, args: SubmitArgs) -> Outcome {
     let is_command = std::env::args_os().nth_back(args.command.len()).is_some_and(|before| before == "--");
-    let script = (!is_command).then(|| job::read_script(args.command[0].as_ref())).transpose()?;
+    let script = (!is_command).then(|| job_flags::read_script(args.command[0].as_ref())).transpose()?;
     let (text, flags) =
         (script.as_ref().map(|it| it.text.clone()), args.request.unchecked()?.request.unwrap_or_default());
     let batch = script.map(|source| Batch::read(source, &flags)).transpose()?.unwrap_or_default();

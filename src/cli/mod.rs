@@ -16,7 +16,7 @@ mod follow;
 mod guard;
 mod health;
 mod hold;
-mod job;
+mod job_flags;
 mod jobs;
 mod join;
 mod leases;
@@ -48,13 +48,12 @@ use std::time::Duration;
 use clap::Parser;
 
 use args::{Cli, Command, Global, NodeCommand};
-pub use bench::{Figures, measure};
 use failure::{Failure, Outcome};
 
 use crate::client::Client;
 use crate::config::ClientConfig;
 use crate::wire::json;
-use crate::{device, shim};
+use crate::{device, server, shim};
 
 /// The helpers that an agent starts, which need neither the parser nor a runtime.
 fn run_helper() -> Option<std::io::Result<()>> {
@@ -62,7 +61,7 @@ fn run_helper() -> Option<std::io::Result<()>> {
         std::env::args_os().skip(1).take(3).map(|arg| arg.to_string_lossy().into_owned()).collect();
     let named = |name: &std::ffi::CStr| nix::sys::prctl::set_name(name).map_err(std::io::Error::from);
     match args.iter().map(String::as_str).collect::<Vec<_>>()[..] {
-        ["shim"] => Some(named(c"gpulease-shim").and_then(|()| shim::main())),
+        ["shim"] => Some(named(c"gpulease-shims").and_then(|()| shim::nursery::main())),
         ["trial", task] => Some(doctor::trial::main(task)),
         ["enter", descriptor] => Some(shim::enter::main(descriptor)),
         ["detach", clients] => Some(shim::mps::main(clients)),
@@ -79,11 +78,11 @@ pub fn main() -> ExitCode {
         Ok(cli) => cli,
         Err(error) => return failure::report_usage(&error),
     };
-    let mut runtime = match command {
-        Command::Serve(_) => tokio::runtime::Builder::new_multi_thread(),
-        _ => tokio::runtime::Builder::new_current_thread(),
+    let runtime = match command {
+        Command::Serve(_) => server::runtime(),
+        _ => tokio::runtime::Builder::new_current_thread().enable_all().build(),
     };
-    let outcome = runtime.enable_all().build().map_err(Failure::from).and_then(|runtime| {
+    let outcome = runtime.map_err(Failure::from).and_then(|runtime| {
         let outcome = runtime.block_on(run(&global, command));
         // A snapshot that is being written, or a read of stdin, must not hold up the exit.
         runtime.shutdown_background();

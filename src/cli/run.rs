@@ -21,7 +21,7 @@ use super::jobs::{self, patiently};
 use super::news::{self, News};
 use super::signals::{self, Signals};
 use super::terminal::{self, Input, Keys, Raw};
-use super::{job, json, output, request};
+use super::{job_flags, json, output, request};
 use crate::client::Client;
 use crate::config::random_number;
 use crate::input::JobId;
@@ -40,7 +40,7 @@ pub struct Args {
     #[command(flatten)]
     request: request::Args,
     #[command(flatten)]
-    job: job::Args,
+    job: job_flags::Args,
     /// The command
     #[arg(required = true, trailing_var_arg = true, value_name = "CMD", help_heading = None)]
     command: Vec<String>,

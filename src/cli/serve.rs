@@ -9,7 +9,7 @@ use super::args::Global;
 use super::failure::{FAILED, Failure, Outcome};
 use super::join::{self, Place};
 use super::signals::Signals;
-use crate::config::{CoordinatorConfig, JoinToken};
+use crate::config::{CoordinatorConfig, JoinToken, files};
 use crate::model::{BASE_FORMAT, FORMAT, Invalid};
 use crate::server;
 
@@ -34,6 +34,7 @@ pub struct Args {
 
 /// Sets up what a coordinator and an agent have in common.
 pub fn become_daemon(exit_with_stdin: bool) -> Outcome {
+    files::allow_many();
     let filter = EnvFilter::try_from_env("GPULEASE_LOG").unwrap_or_else(|_| DEFAULT_FILTER.into());
     let logs =
         tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr).with_target(false);

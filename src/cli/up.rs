@@ -232,7 +232,10 @@ fn announce(global: &Global, site: &Site, status: &api::StatusResponse, simulate
     output::note(format!("The dashboard, signed in as admin: {link}"));
     output::note("In another terminal:");
     if default_dir().as_ref() != Some(&site.dir) {
-        output::note(format!("  export GPULEASE_CONFIG='{}'", file.to_string_lossy().replace('\'', r"'\''")));
+        output::note(format!(
+            "  export GPULEASE_CONFIG={}",
+            crate::input::shell_quoted(&file.to_string_lossy())
+        ));
     }
     output::note(match (status.gpus, site.agent_is_in_touch(1)) {
         (0, true) => "  gpulease run --gpus 0 -- hostname",

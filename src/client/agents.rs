@@ -1,9 +1,34 @@
 //! An agent's calls.
 
+use std::time::Duration;
+
 use super::retry::{Kind, rpc};
 use super::{Client, Result};
 use crate::model::{Span, Time};
 use crate::wire::api::{self, agents_client::AgentsClient};
+
+/// What the cluster's last answer has asked of an agent, so that a large fleet does not flood it.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Pace {
+    stagger: Duration,
+    pub measure_gap: Duration,
+}
+
+impl Pace {
+    pub fn of(answer: &api::ReportResponse) -> Pace {
+        let [stagger, measure_gap] = [answer.stagger_ms, answer.measure_gap_ms].map(Duration::from_millis);
+        Pace { stagger, measure_gap }
+    }
+
+    /// `interval` is that of the reports, which must not come late for this.
+    pub fn for_report(self, client: &Client, interval: Duration) -> Client {
+        client.with_stagger(self.stagger.min(interval / 4))
+    }
+
+    pub fn for_others(self, client: &Client) -> Client {
+        client.with_stagger(self.stagger)
+    }
+}
 
 impl Client {
     /// Returns the answer, and when the try that got it was sent.

@@ -46,6 +46,6 @@ impl Client {
 
     /// The coordinators in its config, and those that it has learned of.
     pub(crate) fn endpoints(&self) -> Vec<String> {
-        self.shared.endpoints.list().iter().map(|(address, _)| address.clone()).collect()
+        self.shared.endpoints.list().iter().map(|link| link.address.clone()).collect()
     }
 }

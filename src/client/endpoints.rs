@@ -4,14 +4,13 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use tonic::transport::Channel;
-
+use super::link::Link;
 use super::{Error, Result};
 use crate::config::{ClientConfig, check_address, files, tls};
 use crate::model::limits;
 use crate::wire::root_cause;
 
-pub(super) type List = Arc<[(String, Channel)]>;
+pub(super) type List = Arc<[Arc<Link>]>;
 
 pub(super) struct Endpoints {
     ca: String,
@@ -23,9 +22,9 @@ pub(super) struct Endpoints {
     generation: AtomicU64,
 }
 
-fn connect(address: &str, ca: &str) -> Result<(String, Channel)> {
+fn connect(address: &str, ca: &str) -> Result<Arc<Link>> {
     let endpoint = tls::user_endpoint(address, ca).map_err(|error| Error::Config(root_cause(&error)))?;
-    Ok((address.into(), endpoint.connect_lazy()))
+    Ok(Link::new(address, endpoint.connect_lazy()))
 }
 
 impl Endpoints {
@@ -83,8 +82,8 @@ impl Endpoints {
             for address in
                 members.split(',').take(limits::COORDINATORS).filter(|it| check_address("", it).is_ok())
             {
-                if list.iter().all(|(other, _)| other != address) {
-                    let open = known.0.iter().find(|(other, _)| other == address).cloned();
+                if list.iter().all(|link| link.address != address) {
+                    let open = known.0.iter().find(|link| link.address == address).cloned();
                     list.extend(open.or_else(|| connect(address, &self.ca).ok()));
                 }
             }

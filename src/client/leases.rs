@@ -2,16 +2,22 @@
 
 use std::time::Duration;
 
+use super::link::Link;
 use super::retry::{Answered, Kind, rpc};
 use super::{Client, Error, Result};
 use crate::model::{Refusal, Span, limits};
+use crate::wire::api::bundled_call::Call;
 use crate::wire::api::{self, AcquireRequest, Lease, LeaseStatus};
 
 impl Client {
+    async fn change(&self, call: Call) -> Result<Answered<Option<Lease>>> {
+        self.call(Kind::Change, call, Link::send).await
+    }
+
     /// Asks for a lease and returns at once: it is running or, if the call may wait, perhaps queued.
     /// Nothing renews it. [`Client::hold`] does all of that.
     pub async fn submit(&self, call: impl Into<AcquireRequest>) -> Result<Lease> {
-        Ok(rpc!(self, Kind::Change, acquire, call.into().keyed()).await?.answer)
+        Ok(self.change(Call::Acquire(call.into().keyed())).await?.answer.unwrap_or_default())
     }
 
     /// Up to 256 requests in one call, decided in order.
@@ -49,24 +55,19 @@ impl Client {
     }
 
     pub(super) async fn renew_timed(&self, id: u64, token: Option<u64>) -> Result<Answered<Lease>> {
-        rpc!(self, Kind::Change, renew, api::RenewRequest { id, token }).await
+        let Answered { answer, sent } = self.change(Call::Renew(api::RenewRequest { id, token })).await?;
+        Ok(Answered { answer: answer.unwrap_or_default(), sent })
     }
 
     /// Ends a lease; with a token, only that attempt. An admin's release of another user's running
     /// lease gives it notice. Returns `None` if the lease ended too long ago to be remembered.
     pub async fn release(&self, id: u64, token: Option<u64>) -> Result<Option<Lease>> {
-        Ok(rpc!(self, Kind::Change, release, api::ReleaseRequest { id, token, force: false })
-            .await?
-            .answer
-            .lease)
+        Ok(self.change(Call::Release(api::ReleaseRequest { id, token, force: false })).await?.answer)
     }
 
     /// Ends anyone's lease at once, without its grace. The admin vouches that the work has stopped.
     pub async fn force_release(&self, id: u64, token: Option<u64>) -> Result<Option<Lease>> {
-        Ok(rpc!(self, Kind::Change, release, api::ReleaseRequest { id, token, force: true })
-            .await?
-            .answer
-            .lease)
+        Ok(self.change(Call::Release(api::ReleaseRequest { id, token, force: true })).await?.answer)
     }
 
     /// Whether a lease is held under a fencing token right now.

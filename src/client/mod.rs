@@ -9,6 +9,7 @@ mod error;
 mod held;
 mod jobs;
 mod leases;
+mod link;
 mod past;
 mod request;
 mod retry;
@@ -22,6 +23,7 @@ use std::time::Duration;
 
 use tonic::metadata::AsciiMetadataValue;
 
+pub(crate) use agents::Pace;
 #[doc(hidden)]
 pub use clock::now;
 pub use error::{Error, Result};
@@ -38,11 +40,14 @@ const MAX_TIMEOUT: Duration = Duration::from_secs(365 * 86_400);
 /// A handle on a cluster. Clones share their connections.
 ///
 /// Each call is tried on one coordinator after another until it is answered or the timeout has
-/// passed. A retry never takes effect twice.
+/// passed. A retry never takes effect twice. Acquires, renewals and releases that are made at the same
+/// moment travel together, so one client for a whole program is the fastest.
 #[derive(Clone)]
 pub struct Client {
     shared: Arc<Shared>,
     timeout: Duration,
+    /// A retry waits at least a random part of this.
+    stagger: Duration,
 }
 
 struct Shared {
@@ -60,11 +65,16 @@ impl Client {
             format!("Bearer {}", config.token).parse().expect("checked to be printable");
         authorization.set_sensitive(true);
         let shared = Shared { endpoints: Endpoints::new(config)?, current: 0.into(), authorization };
-        Ok(Client { shared: Arc::new(shared), timeout: DEFAULT_TIMEOUT })
+        Ok(Client { shared: Arc::new(shared), timeout: DEFAULT_TIMEOUT, stagger: Duration::ZERO })
     }
 
     /// A clone whose calls each give up after `timeout`. The default is 10 s.
     pub fn with_timeout(&self, timeout: Duration) -> Client {
-        Client { shared: self.shared.clone(), timeout: timeout.min(MAX_TIMEOUT) }
+        Client { timeout: timeout.min(MAX_TIMEOUT), ..self.clone() }
+    }
+
+    /// For calls that thousands of agents would else retry at one moment.
+    pub(crate) fn with_stagger(&self, stagger: Duration) -> Client {
+        Client { stagger, ..self.clone() }
     }
 }

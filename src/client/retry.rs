@@ -1,13 +1,14 @@
 //! Tries a call on one coordinator after another.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep_until, timeout_at};
 use tonic::metadata::MetadataMap;
-use tonic::transport::Channel;
 use tonic::{Request, Response, Status};
 
+use super::link::Link;
 use super::{Client, Error, Result, clock};
 use crate::model::Time;
 use crate::wire::{self, GENERATION_HEADER, LEADER_HEADER, MEMBERS_HEADER};
@@ -39,7 +40,7 @@ impl Client {
         &self,
         kind: Kind,
         message: M,
-        rpc: impl Fn(Channel, Request<M>) -> F,
+        rpc: impl Fn(Arc<Link>, Request<M>) -> F,
     ) -> Result<Answered<T>>
     where
         F: Future<Output = tonic::Result<Response<T>>>,
@@ -55,14 +56,15 @@ impl Client {
         }
         for tries in 1.. {
             let endpoints = self.shared.endpoints.list();
-            let (address, channel) = &endpoints[at % endpoints.len()];
+            let link = &endpoints[at % endpoints.len()];
+            let address = &link.address;
             let mut request = Request::new(message.clone());
             request.metadata_mut().insert("authorization", self.shared.authorization.clone());
             if let generation @ 1.. = self.shared.endpoints.generation() {
                 request.metadata_mut().insert(GENERATION_HEADER, generation.into());
             }
             let (sent, give_up) = (clock::now(), deadline.min(Instant::now() + patience + held_back));
-            let status = match timeout_at(give_up, rpc(channel.clone(), request)).await {
+            let status = match timeout_at(give_up, rpc(link.clone(), request)).await {
                 Ok(Ok(response)) => {
                     self.note_leader(address, response.metadata());
                     return Ok(Answered { answer: response.into_inner(), sent });
@@ -81,18 +83,26 @@ impl Client {
             if is_telling || cause.is_none() {
                 cause = Some(format!("{address}: {}", wire::root_cause(&status)));
             }
-            let next = (at + 1) % endpoints.len();
-            // Others need not wait on this one too, unless one of them has already found the leader.
-            at = self
-                .shared
-                .current
-                .compare_exchange(at, next, Relaxed, Relaxed)
-                .map_or_else(|found| if tries == 1 { found } else { next }, |_| next);
-            if tries % endpoints.len() == 0 {
-                patience = (patience * 2).min(self.timeout);
-            }
-            sleep_until(deadline.min(Instant::now() + (started.elapsed() / 20).clamp(MIN_PAUSE, MAX_PAUSE)))
-                .await;
+            let pause = wire::retry_after(&status).unwrap_or_else(|| {
+                let next = (at + 1) % endpoints.len();
+                // Others need not wait on this one too, unless one of them has already found the leader.
+                at = self
+                    .shared
+                    .current
+                    .compare_exchange(at, next, Relaxed, Relaxed)
+                    .map_or_else(|found| if tries == 1 { found } else { next }, |_| next);
+                if tries % endpoints.len() == 0 {
+                    patience = (patience * 2).min(self.timeout);
+                }
+                (started.elapsed() / 20).clamp(MIN_PAUSE, MAX_PAUSE)
+            });
+            let (staggered, known) =
+                (self.stagger.mul_f64(fastrand::f64()), self.shared.current.load(Relaxed));
+            sleep_until(deadline.min(Instant::now() + pause.min(self.timeout).max(staggered))).await;
+            // Another call may have found the leader meanwhile.
+            at = Some(self.shared.current.load(Relaxed))
+                .filter(|&now| staggered > pause && now != known)
+                .unwrap_or(at);
             if Instant::now() >= deadline {
                 break;
             }
@@ -111,7 +121,7 @@ impl Client {
             .into_iter()
             .for_each(|members| self.shared.endpoints.learn(members, generation));
         let endpoints = self.shared.endpoints.list();
-        let place_of = |wanted: &str| endpoints.iter().position(|(address, _)| address == wanted);
+        let place_of = |wanted: &str| endpoints.iter().position(|link| link.address == wanted);
         self.shared
             .current
             .store(named(LEADER_HEADER).and_then(place_of).or(place_of(answered)).unwrap_or(0), Relaxed);
@@ -124,8 +134,8 @@ macro_rules! rpc {
         rpc!($client, $kind, crate::wire::api::broker_client::BrokerClient<_>, $method, $message)
     };
     ($client:expr, $kind:expr, $stub:ty, $method:ident, $message:expr) => {
-        $client.call($kind, $message, |channel, request| async move {
-            <$stub>::new(channel).$method(request).await
+        $client.call($kind, $message, |link, request| async move {
+            <$stub>::new(link.channel.clone()).$method(request).await
         })
     };
 }

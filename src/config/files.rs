@@ -96,3 +96,15 @@ pub fn lock(dir: &Path) -> io::Result<File> {
         }
     }
 }
+
+/// Raises the limit on open files as far as it may: each connection and each job takes some.
+pub fn allow_many() {
+    use nix::sys::resource::{Resource, getrlimit, setrlimit};
+    if let Ok((soft, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
+        let _optional = setrlimit(Resource::RLIMIT_NOFILE, soft.max(hard.min(1 << 18)), hard);
+    }
+}
+
+pub fn is_program(path: &Path) -> bool {
+    path.is_file() && nix::unistd::access(path, nix::unistd::AccessFlags::X_OK).is_ok()
+}

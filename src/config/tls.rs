@@ -24,7 +24,7 @@ pub const COORDINATOR_NAME: &str = "coordinator.gpulease.internal";
 pub const KEEPALIVE: Duration = Duration::from_secs(2);
 pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
-pub(super) fn member_name(id: u64) -> String {
+pub fn member_name(id: u64) -> String {
     format!("coordinator-{id}.gpulease.internal")
 }
 
@@ -95,15 +95,15 @@ pub fn user_endpoint(address: &str, ca: &str) -> Result<Endpoint, tonic::transpo
     endpoint(address, ca, ClientTlsConfig::new().domain_name(COORDINATOR_NAME))
 }
 
-/// One coordinator's way to coordinator `id`, and to no other.
+/// One coordinator's way to another, which must have `name`.
 pub fn peer_endpoint(
     address: &str,
     ca: &str,
     own: &KeyedCert,
-    id: u64,
+    name: &str,
 ) -> Result<Endpoint, tonic::transport::Error> {
     let identity = Identity::from_pem(&own.cert, &own.key);
-    endpoint(address, ca, ClientTlsConfig::new().domain_name(member_name(id)).identity(identity))
+    endpoint(address, ca, ClientTlsConfig::new().domain_name(name).identity(identity))
 }
 
 fn endpoint(address: &str, ca: &str, tls: ClientTlsConfig) -> Result<Endpoint, tonic::transport::Error> {

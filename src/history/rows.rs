@@ -6,7 +6,7 @@ use minicbor::{Decode, Encode};
 use prost::Message;
 
 use crate::ledger::{Effects, Ledger};
-use crate::model::LeaseId;
+use crate::model::{BENCH_PREFIX, Lease, LeaseId};
 use crate::schedule::view;
 use crate::wire::{self, api};
 
@@ -71,11 +71,17 @@ impl Row {
     }
 }
 
+fn is_of_a_benchmark(lease: &Lease) -> bool {
+    lease.job.as_ref().is_some_and(|job| job.spec.is_by_admin)
+        && lease.request.shape.run_as.as_ref().is_some_and(|account| account.starts_with(BENCH_PREFIX))
+}
+
 /// Of the entry at `index`, which has just been applied to `ledger`.
 pub fn rows_of(ledger: &Ledger, effects: &Effects, index: u64) -> Vec<Row> {
     let unix_ms = ledger.unix_ms();
     let ended = effects.leases.iter().map(|(_, lease)| lease).filter(|lease| lease.outcome().is_some());
-    let jobs = ended.filter_map(|lease| {
+    // A benchmark's million jobs would push the real ones out.
+    let jobs = ended.filter(|lease| !is_of_a_benchmark(lease)).filter_map(|lease| {
         let array = lease.job.as_ref()?.array.map(|(array, _)| Tag::Array(array.first));
         let queues = ledger.rules().branch_of(lease).path.iter().map(|queue| Tag::Queue(queue));
         let tags = [Tag::Job(lease.id), Tag::Owner(&lease.user)].into_iter().chain(array).chain(queues);

@@ -53,3 +53,8 @@ impl fmt::Display for FileError {
 }
 
 impl std::error::Error for FileError {}
+
+/// As one word for a shell, whatever is in it.
+pub fn shell_quoted(text: &str) -> String {
+    format!("'{}'", text.replace('\'', r"'\''"))
+}

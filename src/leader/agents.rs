@@ -6,7 +6,7 @@ use super::calls::{Answer, Reply, apply};
 use super::findings;
 use crate::ledger::Ledger;
 use crate::model::planted::Bug;
-use crate::model::{Command, Heard, Member, Name, Node, Refusal, Report, Session, Token, XidClass};
+use crate::model::{Command, Heard, Name, Node, Part, Refusal, Report, Session, Token, XidClass};
 use crate::schedule::Planner;
 
 pub(super) fn report(planner: &mut Planner, report: Report) -> Answer {
@@ -68,11 +68,11 @@ fn session<'a>(planner: &'a Planner, name: &Name) -> Option<&'a Session> {
 }
 
 /// Each with the checkpoints that the ledger knows of.
-fn at_work(planner: &Planner, name: &Name) -> BTreeMap<Token, (Member, u64)> {
+fn at_work(planner: &Planner, name: &Name) -> BTreeMap<Token, (Part, u64)> {
     let ledger = planner.ledger();
-    let members = ledger.node(name).into_iter().flat_map(|state| ledger.at_work(state));
-    let with_count = members.map(|(member, lease)| {
-        (member.token, (member, lease.job.as_ref().map_or(0, |job| job.progress.checkpoints)))
+    let parts = ledger.node(name).into_iter().flat_map(|state| ledger.at_work(state));
+    let with_count = parts.map(|(part, lease)| {
+        (part.token, (part, lease.job.as_ref().map_or(0, |job| job.progress.checkpoints)))
     });
     with_count.collect()
 }
@@ -82,16 +82,16 @@ fn record_attempts(planner: &mut Planner, report: &Report) -> Result<(), Refusal
     let running = report.running.iter().map(|&(token, count)| (token, count, None));
     let ended = report.ended.iter().map(|(token, count, ending)| (*token, *count, Some(ending)));
     for (token, count, ending) in ended.chain(running) {
-        let Some((member, known)) = wanted.remove(&token) else { continue };
+        let Some((part, known)) = wanted.remove(&token) else { continue };
         if count > known {
-            apply(planner, Command::Checkpointed { member: member.clone(), count })?;
+            apply(planner, Command::Checkpointed { part: part.clone(), count })?;
         }
         if let Some(ending) = ending {
             let policy = &planner.ledger().policy().devices.health;
             let is_own_fault =
                 report.xids.iter().any(|&(of, code)| of == token && policy.class_of(code) == XidClass::Job);
-            planner.weigh(&member, ending, is_own_fault);
-            apply(planner, Command::Finish { member, ending: ending.clone() })?;
+            planner.weigh(&part, ending, is_own_fault);
+            apply(planner, Command::Finish { part, ending: ending.clone() })?;
         }
     }
     Ok(())

@@ -78,10 +78,38 @@ pub enum Call {
     },
 }
 
+/// The order in which calls are served.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Urgency {
+    /// Someone loses a lease if it is late.
+    Renewal,
+    /// It may free room.
+    Change,
+    Request,
+}
+
 impl Call {
-    /// Whether someone loses a lease if it is late.
-    pub fn is_renewal(&self) -> bool {
-        matches!(self, Call::Renew { .. } | Call::Report(_))
+    pub fn urgency(&self) -> Urgency {
+        match self {
+            Call::Renew { .. } | Call::Report(_) => Urgency::Renewal,
+            Call::Acquire(_) | Call::Submit(_) | Call::Why(_) => Urgency::Request,
+            _ => Urgency::Change,
+        }
+    }
+
+    /// How many plain calls it counts as while it waits, for its memory and the work that it brings.
+    pub fn weight(&self) -> usize {
+        1 + match self {
+            Call::Submit(job) => {
+                job.indexes.len() / 8 + job.blobs.iter().map(|blob| blob.bytes.len()).sum::<usize>() / 8_192
+            }
+            Call::Report(report) => (report.running.len() + report.ended.len() + report.recalled.len()) / 64,
+            Call::ImportNodes { nodes, .. } => {
+                nodes.iter().map(|node| 1 + node.gpus.len()).sum::<usize>() / 8
+            }
+            Call::SetPolicy(policy) => (policy.users.len() + policy.sharing.queues.len()) / 8,
+            _ => 0,
+        }
     }
 }
 

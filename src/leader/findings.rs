@@ -75,7 +75,7 @@ fn stuck<'a>(ledger: &'a Ledger, state: &'a NodeState) -> impl Iterator<Item = C
                 .as_ref()
                 .is_some_and(|job| job.progress.fault.is_some() && job.spec.on_lost == OnLost::Requeue)
     };
-    ledger.at_work(state).filter(move |(_, lease)| is_stuck(lease)).map(|(member, _)| Command::GiveUp(member))
+    ledger.at_work(state).filter(move |(_, lease)| is_stuck(lease)).map(|(part, _)| Command::GiveUp(part))
 }
 
 fn rebooted(ledger: &Ledger, report: &Report) -> Vec<Command> {

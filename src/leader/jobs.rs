@@ -108,7 +108,7 @@ pub(super) fn resume(
         }
     }
     if let Some((lease, gpus)) = paused.first().zip(gpus) {
-        let mut request = lease.request.clone();
+        let mut request = (*lease.request).clone();
         request.shape.gpus = gpus;
         request.shape.check_size()?;
         planner.check_possible(&lease.user, &request)?;

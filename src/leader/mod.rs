@@ -17,11 +17,11 @@ mod upkeep;
 
 use std::collections::VecDeque;
 
-pub use calls::{Answer, Call, Imported, Reply, answer, check_access};
+pub use calls::{Answer, Call, Imported, Reply, Urgency, answer, check_access};
 
 use crate::ledger::{Ledger, Violation};
 use crate::model::{Batch, Caller, Command, Span, Time, limits};
-use crate::schedule::Planner;
+use crate::schedule::{Planner, Standby};
 
 /// While any deadline is pending, cluster time is committed this often. It bounds how much time a
 /// leader can take with it when it dies.
@@ -34,7 +34,7 @@ pub const MAX_AHEAD: Span = Span::secs(1);
 /// Batches in flight. While they are, calls gather into the next one.
 const PIPELINE: usize = 2;
 /// In command weights: more than a full backlog of plain renewals.
-const RENEWAL_BUDGET: usize = 2 * limits::BACKLOG + 1;
+const RENEWAL_BUDGET: usize = limits::RENEWAL_BACKLOG + 1;
 
 /// `T` is whatever the driver needs to deliver an answer.
 pub struct Leader<T> {
@@ -62,8 +62,13 @@ struct Flight<T> {
 impl<T> Leader<T> {
     /// `ledger` is the applied state just after this leader's `Open`, and `now` its own clock.
     pub fn new(ledger: Ledger, now: Time) -> Leader<T> {
+        Leader::from_standby(Standby::default(), ledger, now)
+    }
+
+    /// The same, and quicker the less `ledger` differs from the one that `standby` has last followed.
+    pub fn from_standby(standby: Standby, ledger: Ledger, now: Time) -> Leader<T> {
         Leader {
-            planner: Planner::new(ledger),
+            planner: standby.take_over(ledger),
             stamped: now,
             renewals: VecDeque::new(),
             changes: VecDeque::new(),
@@ -73,10 +78,10 @@ impl<T> Leader<T> {
     }
 
     pub fn submit(&mut self, caller: Caller, call: Call, ticket: T) {
-        let queue = match call {
-            _ if call.is_renewal() => &mut self.renewals,
-            Call::Acquire(_) | Call::Submit(_) | Call::Why(_) => &mut self.acquires,
-            _ => &mut self.changes,
+        let queue = match call.urgency() {
+            Urgency::Renewal => &mut self.renewals,
+            Urgency::Change => &mut self.changes,
+            Urgency::Request => &mut self.acquires,
         };
         queue.push_back(Pending { caller, call, ticket });
     }

@@ -162,7 +162,9 @@ mod tests {
         type Damage = fn(&mut Ledger);
         let cases: [(&str, Damage); 14] = [
             ("out of range", |l| l.last_token = u64::MAX),
-            ("out of range", |l| Arc::make_mut(l.live.get_mut(&2).unwrap()).request.shape.nodes = 0),
+            ("out of range", |l| {
+                Arc::make_mut(&mut Arc::make_mut(l.live.get_mut(&2).unwrap()).request.0).shape.nodes = 0
+            }),
             ("two answers", |l| Arc::make_mut(l.live.get_mut(&2).unwrap()).key = busy().live[&1].key),
             ("one slice on each", |l| slices(l).clear()),
             ("without memory", |l| slices(l)[0].gpus[0].gpu_memory = Mib(0)),

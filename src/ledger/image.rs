@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use minicbor::{Decode, Encode};
+use minicbor::{Decode, Decoder, Encode, decode};
 
 use super::ranges::{MAX_COUNT, node_in_range};
 use super::{Clock, Ledger, Remembered};
@@ -27,7 +27,7 @@ pub struct Image {
     #[n(5)]
     nodes: Vec<Shared<Node>>,
     /// The live ones by id, then the ended ones in the order in which they ended.
-    #[n(6)]
+    #[cbor(n(6), decode_with = "decode_leases")]
     leases: Vec<Shared<Lease>>,
     #[n(7)]
     refusals: Vec<Shared<(RequestKey, Refusal)>>,
@@ -61,6 +61,26 @@ pub struct Image {
     restore: Option<Restore>,
     #[n(19)]
     deliveries: Option<Vec<(u64, u64)>>,
+}
+
+/// The jobs of an array share what they have in common, as they did before they were stored.
+fn decode_leases<C>(decoder: &mut Decoder<'_>, _: &mut C) -> Result<Vec<Shared<Lease>>, decode::Error> {
+    fn share<T: Clone + PartialEq>(own: &mut T, other: &T) {
+        if own == other {
+            own.clone_from(other);
+        }
+    }
+    let mut leases = Vec::<Shared<Lease>>::new();
+    for lease in decoder.array_iter::<Lease>()? {
+        let mut lease = lease?;
+        if let Some(last) = leases.last() {
+            share(&mut lease.user, &last.user);
+            share(&mut lease.request, &last.request);
+            lease.job.iter_mut().zip(&last.job).for_each(|(job, last)| share(&mut job.spec, &last.spec));
+        }
+        leases.push(Shared::new(lease));
+    }
+    Ok(leases)
 }
 
 impl Image {

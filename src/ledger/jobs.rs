@@ -7,7 +7,7 @@ use super::leases::require;
 use super::{Effects, Ledger, Violation};
 use crate::model::{
     Attempt, Blob, BlobId, Cause, Ending, EndingKind, EventKind, Job, JobSpec, Lease, LeaseId, Leases,
-    Member, Outcome, Pause, Progress, Shared, Span, State, Submission, Time, limits,
+    Outcome, Part, Pause, Progress, Shared, Span, State, Submission, Time, limits,
 };
 
 impl Ledger {
@@ -35,10 +35,11 @@ impl Ledger {
             avoid: None,
             faults: 0,
         };
+        let request = Shared::new(new.request.clone());
         for at in 0..all.count as usize {
             let job = Job { array: new.indexes.get(at).map(|&index| (all, index)), ..job.clone() };
             // Only the first can be refused, and then nothing has changed.
-            self.submit(&new.user, &new.request, new.key.filter(|_| at == 0), Some(job), effects)?;
+            self.submit(&new.user, request.clone(), new.key.filter(|_| at == 0), Some(job), effects)?;
             self.count_blobs(&new.spec);
         }
         for blob in new.blobs.iter().filter(|blob| blobs_of(&new.spec).contains(&blob.id)) {
@@ -104,40 +105,40 @@ impl Ledger {
     }
 
     /// For what no index of leases depends on, so that the cost does not grow with the job's nodes.
-    fn progress_of(&mut self, member: &Member) -> Result<&mut Job, Violation> {
-        let is_at_work = |lease: &Arc<Lease>| lease.token_on(&member.node) == Some(member.token);
-        require(self.live.get(&member.lease).is_some_and(is_at_work), member.lease, "is not at work there")?;
-        let lease = Arc::make_mut(self.live.get_mut(&member.lease).expect("just found"));
+    fn progress_of(&mut self, part: &Part) -> Result<&mut Job, Violation> {
+        let is_at_work = |lease: &Arc<Lease>| lease.token_on(&part.node) == Some(part.token);
+        require(self.live.get(&part.lease).is_some_and(is_at_work), part.lease, "is not at work there")?;
+        let lease = Arc::make_mut(self.live.get_mut(&part.lease).expect("just found"));
         Ok(lease.job.as_deref_mut().expect("only a job is at work"))
     }
 
-    pub(super) fn checkpointed(&mut self, member: &Member, count: u64) -> Result<(), Violation> {
+    pub(super) fn checkpointed(&mut self, part: &Part, count: u64) -> Result<(), Violation> {
         let unix_ms = self.clock.unix_ms;
-        let job = self.progress_of(member)?;
+        let job = self.progress_of(part)?;
         (job.progress.checkpoints, job.checkpointed_unix_ms) = (count, Some(unix_ms));
         Ok(())
     }
 
     pub(super) fn finish(
         &mut self,
-        member: &Member,
+        part: &Part,
         ending: &Ending,
         effects: &mut Effects,
     ) -> Result<(), Violation> {
-        let progress = &mut self.progress_of(member)?.progress;
-        progress.gone.insert(member.node.clone());
+        let progress = &mut self.progress_of(part)?.progress;
+        progress.gone.insert(part.node.clone());
         progress.was_noticed |= ending.was_noticed;
         if progress.ending.as_ref().is_none_or(|first| first.kind < ending.kind) {
             progress.ending = Some(ending.clone());
         }
         let gone = progress.gone.len();
-        self.restamp(&member.node, effects);
+        self.restamp(&part.node, effects);
 
-        let lease = self.live[&member.lease].clone();
+        let lease = self.live[&part.lease].clone();
         if gone == lease.slices().len() {
             self.conclude(lease, effects);
         } else if ending.kind != EndingKind::Succeeded && lease.is_running() {
-            self.give_notice(lease, Cause::FailedOn(member.node.clone()), effects);
+            self.give_notice(lease, Cause::FailedOn(part.node.clone()), effects);
         }
         Ok(())
     }

@@ -7,7 +7,7 @@ use super::{Effects, Ledger, NodeState, Remembered, Violation};
 use crate::model::planted::Bug;
 use crate::model::{
     Cause, Event, EventKind, Grant, Job, Lease, LeaseId, Name, Notice, Outcome, Passage, Refusal, Request,
-    RequestKey, Room, Slice, Span, State, Time, limits,
+    RequestKey, Room, Shared, Slice, Span, State, Time, limits,
 };
 
 pub(super) fn require(holds: bool, id: LeaseId, otherwise: &'static str) -> Result<(), Violation> {
@@ -18,13 +18,13 @@ impl Ledger {
     pub(super) fn submit(
         &mut self,
         user: &Name,
-        request: &Request,
+        request: Shared<Request>,
         key: Option<RequestKey>,
         job: Option<Job>,
         effects: &mut Effects,
     ) -> Result<(), Violation> {
         let id = self.last_lease + 1;
-        require(request_in_range(request), id, "asks for an amount out of range")?;
+        require(request_in_range(&request), id, "asks for an amount out of range")?;
         if let Some(key) = key {
             self.remember(key, Remembered::Lease(id))?;
         }
@@ -32,8 +32,8 @@ impl Ledger {
         let mut lease = Lease {
             id,
             user: user.clone(),
-            request: request.clone(),
-            grace: self.grace_for(request),
+            grace: self.grace_for(&request),
+            request,
             submitted: self.now(),
             submitted_unix_ms: self.clock.unix_ms,
             state: State::Queued { expires: Time::NEVER, claim: None },

@@ -10,6 +10,7 @@
 mod accounts;
 mod admin;
 mod audit;
+mod changes;
 mod claims;
 mod dependencies;
 mod image;
@@ -40,8 +41,8 @@ use crate::model::planted::Bug;
 use crate::model::{
     Account, Avoid, BASE_FORMAT, Batch, Blob, BlobId, Caller, Command, Credential, Deed, Event, EventKind,
     FORMAT, Format, Invitation, Lease, LeaseId, Marks, Name, Party, Policy, Ppm, Program, Proposal, Refusal,
-    RefusalKind, RequestKey, Restore, Role, Rules, Season, SecretHash, Shared, Span, Stamp, Time, Token,
-    Unit, limits,
+    RefusalKind, RequestKey, Restore, Rules, Season, SecretHash, Shared, Span, Stamp, Time, Token, Unit,
+    limits,
 };
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -125,12 +126,7 @@ impl Ledger {
                 self.next_epoch();
                 self.run_planted_election_bugs();
                 if self.credentials.is_empty() {
-                    self.add_credential(
-                        *founder,
-                        &Caller { user: "admin".into(), role: Role::Admin },
-                        None,
-                        effects,
-                    )?;
+                    self.add_credential(*founder, &Caller::admin(), None, effects)?;
                 }
             }
             Proposal::Batch(batch) => self.apply_batch(batch, effects)?,
@@ -173,7 +169,9 @@ impl Ledger {
     /// Applies one command, or changes nothing.
     pub fn execute(&mut self, command: &Command, effects: &mut Effects) -> Result<(), Violation> {
         match command {
-            Command::Submit { user, request, key } => self.submit(user, request, *key, None, effects),
+            Command::Submit { user, request, key } => {
+                self.submit(user, Shared::new(request.clone()), *key, None, effects)
+            }
             Command::Refuse { key, refusal } => self.remember_refusal(*key, refusal),
             Command::Grant { lease, slices, passage } => self.grant(*lease, slices, passage.clone(), effects),
             Command::Claim { lease, claim, victims, displaced, right } => {
@@ -201,8 +199,8 @@ impl Ledger {
             }
             Command::Revoke(hash) => Ok(self.revoke(hash, effects)?),
             Command::SubmitJobs(new) => self.submit_jobs(new, effects),
-            Command::Finish { member, ending } => self.finish(member, ending, effects),
-            Command::Checkpointed { member, count } => self.checkpointed(member, *count),
+            Command::Finish { part, ending } => self.finish(part, ending, effects),
+            Command::Checkpointed { part, count } => self.checkpointed(part, *count),
             Command::Join { agent, node } => Ok(self.join(*agent, node, effects)?),
             Command::Heartbeat(node) => self.heartbeat(node),
             Command::Open(node) => self.open(node, effects),
@@ -231,7 +229,7 @@ impl Ledger {
                 self.uninvite(*id);
                 Ok(())
             }
-            Command::GiveUp(member) => self.give_up_on(member, effects),
+            Command::GiveUp(part) => self.give_up_on(part, effects),
             Command::Upgrade(format) => Ok(self.upgrade(*format, effects)?),
             Command::Note(deed) => {
                 effects.deeds.push(deed.clone());

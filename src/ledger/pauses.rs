@@ -37,7 +37,7 @@ impl Ledger {
         let before = self.live_lease(id)?;
         require(gpus.is_none() || before.is_paused(), id, "cannot change what it holds")?;
         let mut after = Lease::clone(&before);
-        after.request.shape.gpus = gpus.unwrap_or(after.request.shape.gpus);
+        gpus.into_iter().for_each(|gpus| Arc::make_mut(&mut after.request.0).shape.gpus = gpus);
         require(request_in_range(&after.request), id, "asks for an amount out of range")?;
         let job = after.job.as_mut().filter(|job| job.pause.is_some());
         let job = job.ok_or(Violation::Lease(id, "is not paused"))?;

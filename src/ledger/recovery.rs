@@ -5,7 +5,7 @@ use super::leases::require;
 use super::{Effects, Ledger, Violation};
 use crate::model::{
     Attempt, Caller, EndingKind, EventKind, FORMAT, Lease, Name, Outcome, Pause, Recalled, Refusal, Restore,
-    Role, SecretHash, Span, State, Time, limits,
+    SecretHash, Span, State, Time, limits,
 };
 
 /// 2026-01-01. A counter that starts at the microseconds since then is above any that has counted
@@ -43,7 +43,7 @@ impl Ledger {
             self.close(name, effects);
             self.retune(name, effects);
         }
-        self.add_credential(admin, &Caller { user: "admin".into(), role: Role::Admin }, None, effects)
+        self.add_credential(admin, &Caller::admin(), None, effects)
     }
 
     /// When it was last restored, or zero.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::admin::conflict;
 use super::{Effects, Ledger, NodeState, Violation};
 use crate::model::{
-    Agent, Ending, EventKind, Lease, Member, Name, Node, OnLost, Refusal, RefusalKind, Room, Session, Time,
+    Agent, Ending, EventKind, Lease, Name, Node, OnLost, Part, Refusal, RefusalKind, Room, Session, Time,
     limits,
 };
 
@@ -23,10 +23,10 @@ fn without_mig(node: &Node) -> Node {
 
 impl Ledger {
     /// The jobs that the node's agent is to run.
-    pub fn at_work<'a>(&'a self, state: &'a NodeState) -> impl Iterator<Item = (Member, &'a Arc<Lease>)> {
+    pub fn at_work<'a>(&'a self, state: &'a NodeState) -> impl Iterator<Item = (Part, &'a Arc<Lease>)> {
         self.holders(state).filter_map(|lease| {
             let node = state.node.name.clone();
-            Some((Member { lease: lease.id, token: lease.token_on(&node)?, node }, lease))
+            Some((Part { lease: lease.id, token: lease.token_on(&node)?, node }, lease))
         })
     }
 
@@ -204,10 +204,10 @@ impl Ledger {
         Ok(())
     }
 
-    pub(super) fn give_up_on(&mut self, member: &Member, effects: &mut Effects) -> Result<(), Violation> {
-        let ending = Ending::lost(format!("its processes on {} would not die", member.node));
-        self.finish(member, &ending, effects)?;
-        self.close(&member.node, effects);
+    pub(super) fn give_up_on(&mut self, part: &Part, effects: &mut Effects) -> Result<(), Violation> {
+        let ending = Ending::lost(format!("its processes on {} would not die", part.node));
+        self.finish(part, &ending, effects)?;
+        self.close(&part.node, effects);
         Ok(())
     }
 
@@ -219,8 +219,8 @@ impl Ledger {
         effects: &mut Effects,
     ) -> Result<(), Violation> {
         let chosen = self.at_work(&self.nodes[name]).filter(|(_, lease)| is_chosen(lease));
-        for member in chosen.map(|(member, _)| member).collect::<Vec<_>>() {
-            self.finish(&member, &Ending::lost(format!("node {name} {how}")), effects)?;
+        for part in chosen.map(|(part, _)| part).collect::<Vec<_>>() {
+            self.finish(&part, &Ending::lost(format!("node {name} {how}")), effects)?;
         }
         self.close(name, effects);
         Ok(())

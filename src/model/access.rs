@@ -62,6 +62,11 @@ pub struct Caller {
 }
 
 impl Caller {
+    /// The first admin of a cluster.
+    pub fn admin() -> Caller {
+        Caller { user: "admin".into(), role: Role::Admin }
+    }
+
     /// For what a coordinator does by itself.
     pub fn coordinator() -> Caller {
         Caller { user: "coordinator".into(), role: Role::Admin }

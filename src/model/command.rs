@@ -4,7 +4,7 @@ use minicbor::{Decode, Encode};
 
 use super::{
     Agent, Avoid, Blob, Caller, Cause, Claim, Deed, Dependency, Ending, Format, GpuNeed, Health, Invitation,
-    JobSpec, LeaseId, Member, Mib, Name, Node, Passage, Policy, Program, Recalled, Refusal, Request,
+    JobSpec, LeaseId, Mib, Name, Node, Part, Passage, Policy, Program, Recalled, Refusal, Request,
     RequestKey, Season, SecretHash, Shared, Slice, Span, Unit, Withdrawal,
 };
 
@@ -123,14 +123,14 @@ pub enum Command {
     #[n(13)]
     Finish {
         #[n(0)]
-        member: Member,
+        part: Part,
         #[n(1)]
         ending: Ending,
     },
     #[n(14)]
     Checkpointed {
         #[n(0)]
-        member: Member,
+        part: Part,
         #[n(1)]
         count: u64,
     },
@@ -257,7 +257,7 @@ pub enum Command {
     },
     /// Stops waiting for processes that will not die. The node is closed until they have.
     #[n(33)]
-    GiveUp(#[n(0)] Member),
+    GiveUp(#[n(0)] Part),
     /// Also forgets those that have expired.
     #[n(34)]
     Invite(#[n(0)] Invitation),

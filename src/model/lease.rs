@@ -7,7 +7,7 @@ use minicbor::{Decode, Encode};
 
 use super::planted::Bug;
 use super::{
-    Dependency, Job, Name, Program, Request, RequestKey, Right, Slice, Span, Strength, Time, limits,
+    Dependency, Job, Name, Program, Request, RequestKey, Right, Shared, Slice, Span, Strength, Time, limits,
 };
 
 /// Counts up from 1, so a smaller id is an older lease.
@@ -24,7 +24,7 @@ pub struct Lease {
     #[n(1)]
     pub user: Name,
     #[n(2)]
-    pub request: Request,
+    pub request: Shared<Request>,
     /// The request's own, or the policy's default when it was submitted.
     #[n(3)]
     pub grace: Span,

@@ -12,7 +12,7 @@ pub const GPU_MEMORY: Mib = Mib(16 << 20);
 pub const NODE_MEMORY: Mib = Mib(1 << 30);
 pub const NODE_CPUS: MilliCpus = MilliCpus(100_000_000);
 
-pub const LIVE_LEASES: usize = 1_000_000;
+pub const LIVE_LEASES: usize = 2_000_000;
 pub const NODES_PER_LEASE: u32 = 2_048;
 pub const GPUS_PER_LEASE: u32 = 16_384;
 pub const PRIORITY: Priority = 1_000_000;
@@ -132,14 +132,17 @@ pub const GPUS_PER_IMPORT: usize = 2_048;
 pub const PAGE_ITEMS: usize = 1_000;
 /// A page ends early once it passes this size, to stay under gRPC's usual 4 MiB.
 pub const PAGE_BYTES: usize = 1 << 20;
-/// Calls that may wait for the leader before it turns more away.
-pub const BACKLOG: usize = 16_384;
+/// Requests that may wait for the leader's answer before it turns more away, and as many other changes.
+pub const BACKLOG: usize = 4_096;
+pub const RENEWAL_BACKLOG: usize = 32_768;
+/// A caller that is turned away is told to wait no longer than this.
+pub const RETRY_AFTER: Span = Span::secs(4);
 pub const LONG_POLL: Span = Span::secs(60);
 
 pub const FILE_BYTES: u64 = 64 << 20;
 
 /// The jobs of a trace that is replayed, and the time from its start to its last submission.
-pub const SIM_JOBS: usize = LIVE_LEASES;
+pub const SIM_JOBS: usize = 1_000_000;
 pub const SIM_SPAN: Span = Span::secs(3_650 * 86_400);
 /// The checkpoints of one replay, each of which is a batch.
 pub const SIM_CHECKPOINTS: u64 = 100_000_000;

@@ -51,7 +51,7 @@ pub use job::{
 pub use lease::{Cause, Claim, Grant, Lease, LeaseId, LeaseView, Notice, Outcome, Passage, State, Token};
 pub use mig::{Extent, Instance, Mig, Profile};
 pub use name::Name;
-pub use node::{Abilities, Capability, Gpu, GpuKind, Host, Hosting, Node, Wiring};
+pub use node::{Abilities, BENCH_PREFIX, Capability, Gpu, GpuKind, Host, Hosting, Node, Wiring};
 pub use policy::{Allowance, Policy, Retention, UserLimits};
 pub use quota::{Gpus, Quota};
 pub use recovery::{Recalled, Restore};
@@ -60,7 +60,7 @@ pub use reliance::{less_margins, rely_for};
 pub use request::{Ask, GpuNeed, Priority, Request, RequestKey, Shape};
 pub use room::Room;
 pub use rules::{Branch, Rules, Strength};
-pub use session::{Agent, Heard, Member, Report, Session, Stamp};
+pub use session::{Agent, Heard, Part, Report, Session, Stamp};
 pub use shared::Shared;
 pub use sharing::{
     Budget, Class, DEFAULT_QUEUE, GpuTime, Period, Queue, QueueChange, Reservation, Season, Sharing, Window,

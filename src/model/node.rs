@@ -71,13 +71,17 @@ pub enum Hosting {
     Anybody,
 }
 
+/// What the accounts, nodes and GPUs of `gpulease bench` begin with.
+pub const BENCH_PREFIX: &str = "gpulease-bench-";
+
 impl Hosting {
-    /// A lease that a client holds has no account, and can be anywhere.
+    /// A lease that a client holds has no account, and can be anywhere but on the nodes of a benchmark.
     pub fn serves(&self, run_as: Option<&Name>) -> bool {
         match (self, run_as) {
             (Hosting::Only(only), Some(account)) => only == account,
+            (Hosting::Only(only), None) => !only.starts_with(BENCH_PREFIX),
             (Hosting::Nobody, Some(_)) => false,
-            (Hosting::Anybody, _) | (_, None) => true,
+            (Hosting::Anybody, _) | (Hosting::Nobody, None) => true,
         }
     }
 }

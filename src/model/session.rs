@@ -103,7 +103,7 @@ pub struct Heard {
 
 /// Names one node's part of an attempt.
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
-pub struct Member {
+pub struct Part {
     #[n(0)]
     pub lease: LeaseId,
     #[n(1)]

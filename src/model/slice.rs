@@ -164,7 +164,7 @@ impl Slice {
 
     /// Whether `node` could be given this now. One that it holds already stays, whatever has changed.
     pub fn can_run(&self, node: &Node, shape: &Shape) -> bool {
-        node.hosting().serves(shape.run_as.as_ref())
+        (shape.run_as.is_none() || node.hosting().serves(shape.run_as.as_ref()))
             && self.gpus.iter().all(|part| node.gpu(&part.uuid).is_some_and(|gpu| gpu.offers(shape, part)))
     }
 

@@ -60,7 +60,7 @@ impl Member {
 
     /// Whether coordinator `id` lacked nothing itself, or `None` if it has to be asked again.
     async fn copy_history(&self, id: u64, gap: Gap) -> Option<bool> {
-        let mut peer = self.peers.client(id, Lane::Users)?.max_decoding_message_size(PART_BYTES);
+        let mut peer = self.peers.client(id, Lane::Questions)?.max_decoding_message_size(PART_BYTES);
         let call = peer.copy_history(pb::CopyHistoryRequest { since_unix_ms: gap.since_unix_ms });
         let mut parts = match timeout(PATIENCE, call).await.ok()? {
             // A build from before there was a history.

@@ -86,11 +86,7 @@ impl DataDir {
         }
         let pending = self.path.join(PENDING);
         self.write_identity(&pending, BASE_FORMAT)?;
-        let _absent = (fs::remove_dir_all(self.path.join("log")), fs::remove_file(self.path.join("synced")));
-        let mut disk = Disk::open(&self.path, &Stored::default())?;
-        disk.head = head;
-        disk.sync().map_err(at(&self.path))?;
-        drop(disk);
+        Disk::create(&self.path, head).map_err(at(&self.path))?;
         files::sync(&self.path)?;
         fs::rename(&pending, self.path.join(IDENTITY)).map_err(at(&pending))?;
         files::sync(&self.path)

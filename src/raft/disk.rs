@@ -1,31 +1,22 @@
-//! The log in sled, really durable.
+//! The log on disk: in the journal, or in sled until the cluster is in a format that has one.
 //!
-//! sled's own `flush` only calls `sync_file_range`, so each write ends with an `fdatasync` of its
-//! file. It also moves large pages to blob files that it never syncs, so entries are cut into
-//! chunks too small for that. And it drops whatever follows a damaged record without a word, so the
-//! count of syncs is kept a second time in a file of its own, and the two are compared at start.
+//! Both take a damaged record for the end of the log, so the count of syncs is kept a second time
+//! in a file of its own, and the two are compared at start.
 
-use std::collections::BTreeMap;
+use std::collections::VecDeque;
 use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::{FileExt, PermissionsExt};
-use std::path::Path;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
 
-use prost::Message;
-
-use super::convert::{entry_from, entry_to};
+use super::convert::entry_from;
+use super::journal::{self, Journal};
+use super::sled_log::{self, SledLog};
 use super::{Entry, LogId, invalid, pb};
 use crate::config::files::{self, at};
 use crate::model::planted::Bug;
 
-/// A page holds up to 17 values, and becomes a blob at 128 KiB.
-const CHUNK_BYTES: usize = 4 << 10;
-/// The log is read from memory, so sled needs only the pages that are being written.
-const CACHE_BYTES: u64 = 2 << 20;
-/// Purged entries deleted with each write, beyond as many as it adds, so that a purge stalls nothing.
-const SWEEP: usize = 4;
-const HEAD: &[u8] = b"head";
-const ENTRY: u8 = b'e';
+const WATERMARK: &str = "synced";
 
 /// What a log holds.
 #[derive(Default)]
@@ -33,155 +24,128 @@ pub struct Stored {
     pub head: pb::Head,
     /// Those after `head.purged`, without gaps.
     pub entries: Vec<Entry>,
-    /// How many chunks each entry has, also those that are purged and not yet deleted.
-    chunks: BTreeMap<u64, u32>,
+}
+
+enum Store {
+    Journal(Journal),
+    Sled(SledLog),
 }
 
 /// Changes gather here until [`Disk::sync`] makes all of them durable, or none.
 pub struct Disk {
-    db: sled::Db,
-    file: File,
+    dir: PathBuf,
+    store: Store,
     watermark: File,
     pub head: pb::Head,
-    chunks: BTreeMap<u64, u32>,
-    batch: sled::Batch,
-    added: usize,
-}
-
-fn key(index: u64, chunk: u32) -> Vec<u8> {
-    [&[ENTRY][..], &index.to_be_bytes(), &chunk.to_be_bytes()].concat()
-}
-
-fn open_sled(path: &Path) -> io::Result<sled::Db> {
-    Ok(sled::Config::new().path(path).cache_capacity(CACHE_BYTES).flush_every_ms(None).open()?)
-}
-
-/// Makes sled's files private and durable.
-fn settle(log: &Path) -> io::Result<()> {
-    for item in fs::read_dir(log).map_err(at(log))? {
-        let path = item?.path();
-        let mode = if path.is_dir() { 0o700 } else { 0o600 };
-        fs::set_permissions(&path, fs::Permissions::from_mode(mode)).map_err(at(&path))?;
-        files::sync(&path)?;
-    }
-    files::sync(log)
+    entries: VecDeque<Entry>,
+    /// How many of the last `entries` have yet to be written.
+    fresh: usize,
+    /// The next sync starts a new journal.
+    starts_over: bool,
 }
 
 impl Stored {
-    /// Reads and checks the log in `dir` from a copy, since opening it would rewrite it.
+    /// Reads and checks the log in `dir`, and writes nothing.
     pub fn read(dir: &Path) -> io::Result<Stored> {
-        let (log, scratch) = (dir.join("log"), tempfile::tempdir()?);
-        for item in fs::read_dir(&log).map_err(|error| invalid(at(&log)(error)))? {
-            let item = item?;
-            if item.file_type()?.is_file() {
-                fs::copy(item.path(), scratch.path().join(item.file_name())).map_err(at(scratch.path()))?;
-            }
+        let read = if dir.join(journal::FILE).try_exists()? { journal::read } else { sled_log::read };
+        let (head, mut written) = read(dir)?;
+        // The watermark is not synced, so a power cut may tear it.
+        if let ([count, inverse], []) = fs::read(dir.join(WATERMARK)).unwrap_or_default().as_chunks()
+            && u64::from_be_bytes(*count) == !u64::from_be_bytes(*inverse)
+            && let lost @ 1.. = u64::from_be_bytes(*count).saturating_sub(head.syncs)
+        {
+            return Err(invalid(format!("the last {lost} writes to the log are missing")));
         }
-        let loaded = std::panic::catch_unwind(|| Stored::load(&open_sled(scratch.path())?));
-        let stored = match loaded.unwrap_or_else(|_| Err(invalid("sled cannot read the log"))) {
-            // An error from the system is about the copy, and says nothing of the log.
-            Err(error) if error.raw_os_error().is_some() => return Err(at(scratch.path())(error)),
-            loaded => loaded.map_err(invalid)?,
-        };
-        let watermark = fs::read(dir.join("synced")).unwrap_or_default();
-        match watermark.as_chunks() {
-            ([count, inverse], []) if u64::from_be_bytes(*count) == !u64::from_be_bytes(*inverse) => {
-                match u64::from_be_bytes(*count).saturating_sub(stored.head.syncs) {
-                    0 => Ok(stored),
-                    lost => Err(invalid(format!("the last {lost} writes to the log are missing"))),
-                }
-            }
-            // The watermark is not synced, so a power cut may tear it.
-            _ => Ok(stored),
-        }
-    }
-
-    fn load(db: &sled::Db) -> io::Result<Stored> {
-        let head = pb::Head::decode(&*db.get(HEAD)?.ok_or_else(|| invalid("the log has no head"))?)?;
-        let mut parts = BTreeMap::<u64, (u32, Vec<u8>)>::new();
-        for item in db.scan_prefix([ENTRY]) {
-            let (key, value) = item?;
-            let index = key[1..].first_chunk().ok_or_else(|| invalid("the log has a stray key"))?;
-            let (count, bytes) = parts.entry(u64::from_be_bytes(*index)).or_default();
-            *count += 1;
-            bytes.extend_from_slice(&value);
-        }
-        let chunks = parts.iter().map(|(&index, &(count, _))| (index, count)).collect();
-        let first = head.purged.map_or(0, |purged| purged.index + 1);
         let entry = |index| {
-            let (_, bytes) =
-                parts.remove(&index).ok_or_else(|| invalid(format!("entry {index} is missing")))?;
-            entry_from(pb::Entry::decode(bytes.as_slice())?)
+            entry_from(written.remove(&index).ok_or_else(|| invalid(format!("entry {index} is missing")))?)
         };
-        let entries = (first..head.last_index.map_or(0, |last| last + 1)).map(entry);
-        Ok(Stored { entries: entries.collect::<io::Result<_>>()?, head, chunks })
+        let indexes =
+            head.purged.map_or(0, |purged| purged.index + 1)..head.last_index.map_or(0, |it| it + 1);
+        Ok(Stored { entries: indexes.map(entry).collect::<io::Result<_>>()?, head })
     }
 }
 
 impl Disk {
-    /// Opens the log in `dir`, which holds `stored`, or creates it.
+    /// Starts a log in `dir`, in place of what an earlier try has left.
+    pub fn create(dir: &Path, head: pb::Head) -> io::Result<()> {
+        let _absent = (fs::remove_dir_all(dir.join(sled_log::DIR)), fs::remove_file(dir.join(WATERMARK)));
+        Disk::open(dir, &Stored { head, entries: Vec::new() })?.sync()
+    }
+
+    /// Opens the log in `dir`, which holds `stored`.
     pub fn open(dir: &Path, stored: &Stored) -> io::Result<Disk> {
-        let log = dir.join("log");
-        files::create_dir(&log)?;
-        // After a kill, sled recovers writes that never reached the disk, and we will vouch for them.
-        settle(&log)?;
-        let db = open_sled(&log).map_err(at(&log))?;
-        settle(&log)?;
-        let (file, watermark) = (log.join("db"), dir.join("synced"));
-        Ok(Disk {
-            db,
-            file: File::open(&file).map_err(at(&file))?,
+        let store = match dir.join(journal::FILE).try_exists()? {
+            // A new one has no torn record, and none that a kill has kept from being synced.
+            true => Store::Journal(Journal::create(dir, stored.head, stored.entries.iter())?),
+            false => Store::Sled(SledLog::open(dir)?),
+        };
+        let watermark = dir.join(WATERMARK);
+        let disk = Disk {
+            dir: dir.into(),
+            store,
             watermark: files::private().open(&watermark).map_err(at(&watermark))?,
             head: stored.head,
-            chunks: stored.chunks.clone(),
-            batch: sled::Batch::default(),
-            added: 0,
-        })
+            entries: stored.entries.iter().cloned().collect(),
+            fresh: 0,
+            starts_over: false,
+        };
+        disk.remove_sled().map(|()| disk)
     }
 
     pub fn append(&mut self, entry: &Entry) {
-        let (index, bytes) = (entry.log_id.index, entry_to(entry).encode_to_vec());
-        self.delete(index);
-        for (number, chunk) in (0..).zip(bytes.chunks(CHUNK_BYTES)) {
-            self.batch.insert(key(index, number), chunk);
-            self.chunks.insert(index, number + 1);
-        }
-        self.head.last_index = Some(index);
-        self.added += 1;
+        self.truncate(entry.log_id.index);
+        self.entries.push_back(entry.clone());
+        self.head.last_index = Some(entry.log_id.index);
+        self.fresh += 1;
     }
 
     /// Drops the entries from `index` on.
     pub fn truncate(&mut self, index: u64) {
-        while let Some((&last, _)) = self.chunks.range(index..).next_back() {
-            self.delete(last);
+        while self.entries.pop_back_if(|last| last.log_id.index >= index).is_some() {
+            self.fresh = self.fresh.saturating_sub(1);
         }
         self.head.last_index = self.head.last_index.min(index.checked_sub(1));
     }
 
     pub fn purge(&mut self, through: LogId) {
+        self.entries.drain(..self.entries.partition_point(|entry| entry.log_id.index <= through.index));
+        self.fresh = self.fresh.min(self.entries.len());
         self.head.purged = Some(through.into());
+        self.starts_over |= matches!(self.store, Store::Journal(_));
     }
 
-    fn delete(&mut self, index: u64) {
-        for number in 0..self.chunks.remove(&index).unwrap_or(0) {
-            self.batch.remove(key(index, number));
-        }
+    /// With the next sync. The directory must be marked by then, so that no older build opens it.
+    pub fn leave_sled(&mut self) {
+        self.starts_over |= matches!(self.store, Store::Sled(_));
     }
 
     pub fn sync(&mut self) -> io::Result<()> {
-        let purged = self.chunks.range(..self.head.purged.map_or(0, |purged| purged.index + 1));
-        let swept: Vec<_> = purged.map(|(&index, _)| index).take(self.added + SWEEP).collect();
-        swept.into_iter().for_each(|index| self.delete(index));
-        self.added = 0;
         self.head.syncs += 1;
-        self.batch.insert(HEAD, self.head.encode_to_vec());
-        self.db.apply_batch(std::mem::take(&mut self.batch))?;
-        self.db.flush()?;
-        if Bug::SkipSync.is_planted() {
-            return Ok(());
+        let fresh = self.entries.range(self.entries.len() - std::mem::take(&mut self.fresh)..);
+        if std::mem::take(&mut self.starts_over) {
+            self.store = Store::Journal(Journal::create(&self.dir, self.head, self.entries.iter())?);
+            self.remove_sled()?;
+        } else {
+            match &mut self.store {
+                Store::Journal(journal) => journal.write(self.head, fresh)?,
+                Store::Sled(sled) => sled.write(self.head, fresh)?,
+            }
+            match &self.store {
+                _ if Bug::SkipSync.is_planted() => return Ok(()),
+                Store::Journal(journal) => journal.sync()?,
+                Store::Sled(sled) => sled.sync()?,
+            }
         }
-        self.file.sync_data()?;
         self.watermark
             .write_all_at([self.head.syncs, !self.head.syncs].map(u64::to_be_bytes).as_flattened(), 0)
+    }
+
+    /// Once there is a journal, so that the loss of that cannot bring an old log back.
+    fn remove_sled(&self) -> io::Result<()> {
+        let old = self.dir.join(sled_log::DIR);
+        match matches!(self.store, Store::Journal(_)) && old.exists() {
+            true => fs::remove_dir_all(&old).map_err(at(&old)).and_then(|()| files::sync(&self.dir)),
+            false => Ok(()),
+        }
     }
 }

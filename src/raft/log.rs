@@ -36,6 +36,7 @@ enum Write {
     Vote(Vote, oneshot::Sender<()>),
     Truncate(u64),
     Purge(LogId),
+    LeaveSled,
 }
 
 impl Tail {
@@ -84,6 +85,11 @@ impl Log {
         (tail.vote, tail.entries.back().map(|entry| entry.log_id).or(tail.purged))
     }
 
+    /// See [`Disk::leave_sled`].
+    pub fn leave_sled(&self) {
+        let _the_fault_is_reported = self.writes.send(Write::LeaveSled);
+    }
+
     fn tail(&self) -> MutexGuard<'_, Tail> {
         self.tail.lock().expect("a panic stops the process")
     }
@@ -114,6 +120,7 @@ fn write_all(mut disk: Disk, queue: &mpsc::Receiver<Write>, tail: &Mutex<Tail>) 
                 }
                 Write::Truncate(index) => disk.truncate(index),
                 Write::Purge(through) => disk.purge(through),
+                Write::LeaveSled => disk.leave_sled(),
             }
         }
         METRICS.sync.observe_closure_duration(|| disk.sync())?;

@@ -3,6 +3,7 @@
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use futures_util::{Stream, TryStreamExt};
@@ -15,19 +16,30 @@ use super::{Applied, LogId, Membership, Replica, Snapshot, SnapshotMeta, Types, 
 use crate::history::{History, rows_of};
 use crate::ledger::{Effects, Ledger, Violation};
 use crate::metrics::METRICS;
+use crate::model::{Command, Proposal};
 
 /// A snapshot is due once the log since the last one is this large, and larger than that one.
 const LOG_BYTES: usize = 16 << 20;
+/// How long entries are applied without a pause, and the weight of one that may take longer than that.
+const STRETCH: Duration = Duration::from_millis(5);
+const HEAVY: usize = 2_000;
+
+fn is_heavy(proposal: &Proposal) -> bool {
+    matches!(proposal, Proposal::Batch(batch) if batch.commands.iter().map(Command::weight).sum::<usize>() > HEAVY)
+}
 
 #[derive(Clone)]
 pub struct Machine {
     pub(super) replica: Arc<Replica>,
     pub(super) history: Arc<History>,
     pub(super) file: Arc<SnapshotFile>,
-    /// openraft counts only entries, which can be large.
+    /// So many entries make a small snapshot due, and a large one takes as many for each `LOG_BYTES`.
+    pub(super) snapshot_entries: u64,
     pub(super) snapshot_due: Arc<Notify>,
     snapshot_bytes: Arc<AtomicUsize>,
+    /// Since the last snapshot.
     log_bytes: usize,
+    log_entries: u64,
 }
 
 pub struct Builder {
@@ -48,8 +60,16 @@ impl Machine {
             file: Arc::new(file),
             snapshot_due: Arc::default(),
             snapshot_bytes: Arc::new(bytes.map_or(0, |bytes| bytes.len()).into()),
+            snapshot_entries: u64::MAX,
             log_bytes: 0,
+            log_entries: 0,
         })
+    }
+
+    fn is_snapshot_due(&self) -> bool {
+        let last = self.snapshot_bytes.load(Relaxed);
+        self.log_bytes > LOG_BYTES.max(last)
+            || self.log_entries / (1 + last / LOG_BYTES) as u64 >= self.snapshot_entries
     }
 }
 
@@ -65,6 +85,7 @@ impl RaftStateMachine<Types> for Machine {
     where
         S: Stream<Item = io::Result<EntryResponder<Types>>> + Unpin + Send,
     {
+        let mut rested = Instant::now();
         while let Some((entry, responder)) = entries.try_next().await? {
             let (proposal, membership) = match entry.payload {
                 EntryPayload::Blank => (None, None),
@@ -80,13 +101,21 @@ impl RaftStateMachine<Types> for Machine {
                 // Only the leader that has proposed an entry answers for it.
                 responder.iter().for_each(|_| METRICS.count(effects));
             };
-            let result = self.replica.apply(proposal.as_ref(), observe, |meta| {
-                meta.last_log_id = Some(entry.log_id);
-                if let Some(membership) = membership {
-                    meta.last_membership = Membership::new(Some(entry.log_id), membership);
-                }
-            });
+            let apply = || {
+                self.replica.apply(proposal.as_ref(), observe, |meta| {
+                    meta.last_log_id = Some(entry.log_id);
+                    if let Some(membership) = membership {
+                        meta.last_membership = Membership::new(Some(entry.log_id), membership);
+                    }
+                })
+            };
+            let result = if proposal.as_ref().is_some_and(is_heavy) {
+                tokio::task::block_in_place(apply)
+            } else {
+                apply()
+            };
             self.history.push(rows, index);
+            self.log_entries += 1;
             if let Err(violation) = &result
                 && *violation != Violation::StaleBatch
             {
@@ -96,21 +125,24 @@ impl RaftStateMachine<Types> for Machine {
                 responder.send(result);
             }
             // A long catch-up must leave room for heartbeats.
-            tokio::task::consume_budget().await;
+            if rested.elapsed() > STRETCH {
+                tokio::task::yield_now().await;
+                rested = Instant::now();
+            }
         }
-        if self.log_bytes > LOG_BYTES.max(self.snapshot_bytes.load(Relaxed)) {
+        if self.is_snapshot_due() {
             self.snapshot_due.notify_one();
         }
         Ok(())
     }
 
     async fn get_snapshot_builder(&mut self) -> Builder {
-        self.log_bytes = 0;
+        (self.log_bytes, self.log_entries) = (0, 0);
         Builder { machine: self.clone(), applied: self.replica.applied() }
     }
 
     async fn install_snapshot(&mut self, meta: &SnapshotMeta, bytes: Bytes) -> io::Result<()> {
-        self.log_bytes = 0;
+        (self.log_bytes, self.log_entries) = (0, 0);
         self.snapshot_bytes.store(bytes.len(), Relaxed);
         let (machine, snapshot) = (self.clone(), Snapshot { meta: meta.clone(), snapshot: bytes });
         blocking(move || {

@@ -10,9 +10,11 @@ use openraft::{BasicNode, Config, LinearizerOption, SnapshotPolicy};
 use tokio::sync::{Mutex, Notify};
 
 use super::data_dir::Storage;
+use super::digests::Digests;
+use super::journal::JOURNAL_FORMAT;
 use super::log::Log;
 use super::snapshot::SnapshotFile;
-use super::{Applied, DataDir, LogId, Peers, Raft, Replica, Vote, blocking, pb, rejoin};
+use super::{Applied, DataDir, LogId, Peers, Raft, Replica, Vote, pb, rejoin};
 use crate::config::{CoordinatorConfig, Tuning};
 use crate::history::History;
 use crate::model::Format;
@@ -39,9 +41,7 @@ pub struct Member {
     log: Log,
     snapshot_due: Arc<Notify>,
     heartbeat: Duration,
-    /// The last applied index that was hashed, its digest, and until when no other is. The lock keeps
-    /// hashing to one thread.
-    digest: Arc<Mutex<Option<(u64, String, std::time::Instant)>>>,
+    digests: Digests,
     dir: DataDir,
 }
 
@@ -57,7 +57,7 @@ fn raft_config(Tuning { heartbeat_ms, snapshot_entries, .. }: Tuning, may_stand:
         // A member that has rejoined has fewer entries than the leader remembers.
         allow_log_reversion: Some(true),
         install_snapshot_timeout: SNAPSHOT_TIMEOUT_MS,
-        snapshot_policy: SnapshotPolicy::LogsSinceLast(snapshot_entries),
+        snapshot_policy: SnapshotPolicy::Never,
         max_in_snapshot_log_to_keep: KEPT_ENTRIES.min(snapshot_entries / 4),
         ..Config::default()
     };
@@ -74,19 +74,21 @@ impl Member {
         if dir.is_blank()? {
             dir.create(rejoin::safe_head(config.id, &peers).await.map_err(|error| dir.blame(error))?)?;
         }
-        let Storage { log, machine, floor } = dir.open()?;
+        let Storage { log, mut machine, floor } = dir.open()?;
+        machine.snapshot_entries = config.tuning.snapshot_entries;
         let (replica, snapshots, history) =
             (machine.replica.clone(), machine.file.clone(), machine.history.clone());
         let (snapshot_due, (vote, last)) = (machine.snapshot_due.clone(), log.position());
         let settings = Arc::new(raft_config(config.tuning, last >= floor)?);
-        let raft = Raft::new(config.id, settings, peers.clone(), log.clone(), machine).await;
-        let raft = raft.map_err(io::Error::other)?;
+        let raft =
+            super::threads().spawn(Raft::new(config.id, settings, peers.clone(), log.clone(), machine));
+        let raft = raft.await?.map_err(io::Error::other)?;
         if vote.is_none() && last.max(floor).is_none() {
             let members = config.members.iter().map(|member| (member.id, BasicNode::new(&member.address)));
             raft.initialize(members.collect::<BTreeMap<_, _>>()).await.map_err(io::Error::other)?;
         }
         let heartbeat = Duration::from_millis(config.tuning.heartbeat_ms);
-        let (digest, changing) = Default::default();
+        let (digests, changing) = Default::default();
         Ok(Member {
             raft,
             replica,
@@ -97,7 +99,7 @@ impl Member {
             log,
             snapshot_due,
             heartbeat,
-            digest,
+            digests,
             history,
             max_format,
             dir,
@@ -171,29 +173,18 @@ impl Member {
 
     /// Notes on the disk that the cluster has come to be in `format`.
     pub fn mark(&self, format: Format) -> io::Result<()> {
-        self.dir.mark(format)
+        self.dir.mark(format)?;
+        if format >= JOURNAL_FORMAT {
+            self.log.leave_sled();
+        }
+        Ok(())
     }
 
-    pub async fn describe(&self) -> io::Result<pb::Description> {
+    pub async fn describe(&self) -> pb::Description {
         let has_quorum = self.raft.as_leader().is_ok() && self.confirm_leadership().await;
-        let mut cached = self.digest.clone().lock_owned().await;
-        let applied = self.replica.applied();
-        let (applied_index, digest) = match cached.clone() {
-            Some((index, digest, until)) if index == applied.index() || std::time::Instant::now() < until => {
-                (index, digest)
-            }
-            _ => {
-                let hash = move || {
-                    let (began, digest) = (std::time::Instant::now(), applied.digest());
-                    // So that a script that asks without a pause takes a tenth of a core.
-                    *cached = Some((applied.index(), digest.clone(), began + 10 * began.elapsed()));
-                    Ok((applied.index(), digest))
-                };
-                blocking(hash).await?
-            }
-        };
+        let (applied_index, digest) = self.digests.of(&self.replica).await;
         let metrics = self.raft.metrics().borrow_watched().clone();
-        Ok(pb::Description {
+        pb::Description {
             role: format!("{:?}", metrics.state).to_lowercase(),
             term: metrics.current_term,
             has_quorum,
@@ -202,6 +193,6 @@ impl Member {
             version: Some(env!("CARGO_PKG_VERSION").into()),
             format: Some(self.max_format.into()),
             snapshot_index: metrics.snapshot.map(|id| id.index),
-        })
+        }
     }
 }

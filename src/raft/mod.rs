@@ -1,13 +1,15 @@
 //! What openraft needs around it: a log store, a state machine and a network.
 //!
-//! The log is served from memory and made durable in sled. The state machine is the ledger, which
+//! The log is served from memory and made durable in a journal. The state machine is the ledger, which
 //! lives in memory and is rebuilt from the last snapshot and the log, so no applied index is stored
 //! that a crash could set apart from the state.
 
 mod archive;
 mod convert;
 mod data_dir;
+mod digests;
 mod disk;
+mod journal;
 mod log;
 mod machine;
 mod member;
@@ -17,6 +19,7 @@ mod peer;
 mod peers;
 mod rejoin;
 mod replica;
+mod sled_log;
 mod snapshot;
 
 #[cfg(test)]
@@ -24,6 +27,7 @@ mod tests;
 #[cfg(test)]
 mod upgrade_tests;
 
+use std::sync::LazyLock;
 use std::{fmt, io};
 
 use bytes::Bytes;
@@ -96,6 +100,21 @@ impl fmt::Debug for Payload {
 
 fn invalid(problem: impl fmt::Display) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, problem.to_string())
+}
+
+/// Raft and its connections have threads of their own. On the callers' threads, a flood of calls would
+/// hold up the heartbeats, and the election that followed would bring a greater flood.
+pub fn threads() -> &'static tokio::runtime::Handle {
+    static RUNTIME: LazyLock<tokio::runtime::Runtime> = LazyLock::new(|| {
+        let mut builder = tokio::runtime::Builder::new_multi_thread();
+        builder
+            .worker_threads(2)
+            .thread_name("raft")
+            .enable_all()
+            .build()
+            .expect("two threads can be started")
+    });
+    RUNTIME.handle()
 }
 
 /// Runs work that would hold up the runtime's threads, and with them the heartbeats.

@@ -29,6 +29,8 @@ use super::{Lane, Peers, Snapshot, Types, Vote, convert, pb};
 const CHUNK_BYTES: usize = 1 << 20;
 /// A follower that owes an answer for this long is given up on, so that it cannot hold up compaction.
 const STALL: Duration = Duration::from_secs(10);
+/// News of a commit waits this long for the next entries, so that a follower is woken once for both.
+const COMMIT_LAG: Duration = Duration::from_millis(3);
 
 /// The way to one coordinator. Its connection is looked up for each call, since a renewed
 /// certificate replaces that.
@@ -94,10 +96,18 @@ impl NetStreamAppend<Types> for Link {
             let count = sent.clone();
             // Fed from the response stream, so that nothing goes on reading `input` once that is dropped.
             let feed = async move {
-                while let Some(request) = input.next().await
-                    && requests.send(convert::append_to(request)).await.is_ok()
-                {
-                    count.fetch_add(1, Relaxed);
+                let mut is_open = true;
+                while is_open && let Some(first) = input.next().await {
+                    let mut second = None;
+                    if first.entries.is_empty()
+                        && let Ok(next) = tokio::time::timeout(COMMIT_LAG, input.next()).await
+                    {
+                        (is_open, second) = (next.is_some(), next);
+                    }
+                    for request in [first].into_iter().chain(second) {
+                        is_open &= requests.send(convert::append_to(request)).await.is_ok();
+                        count.fetch_add(1, Relaxed);
+                    }
                 }
                 drop((input, requests));
                 pending::<()>().await;

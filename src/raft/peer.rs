@@ -118,7 +118,7 @@ impl Peer for PeerService {
     }
 
     async fn describe(&self, _: Request<pb::DescribeRequest>) -> Result<Response<pb::Description>> {
-        Ok(Response::new(self.0.describe().await?))
+        Ok(Response::new(self.0.describe().await))
     }
 
     async fn confirm(&self, _: Request<pb::ConfirmRequest>) -> Result<Response<pb::ConfirmResponse>> {

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::sync::{Arc, RwLock, RwLockReadGuard};
 
+use tokio::runtime::Handle;
 use tonic::transport::Channel;
 
 use super::pb::peer_client::PeerClient;
@@ -15,11 +16,13 @@ use crate::config::{CoordinatorConfig, Keys, Roll};
 pub enum Lane {
     Control,
     Bulk,
+    Questions,
+    /// Calls that a follower passes on.
     Users,
 }
 
 impl Lane {
-    pub const ALL: [Lane; 3] = [Lane::Control, Lane::Bulk, Lane::Users];
+    pub const ALL: [Lane; 4] = [Lane::Control, Lane::Bulk, Lane::Questions, Lane::Users];
 }
 
 #[derive(Clone)]
@@ -30,22 +33,34 @@ struct Book {
     own_id: u64,
     ca: String,
     own: KeyedCert,
-    others: BTreeMap<u64, (String, [Channel; 3])>,
+    others: BTreeMap<u64, (String, [Channel; 4])>,
+    users_threads: Handle,
 }
 
 impl Book {
     fn connect(&mut self, id: u64, address: &str) -> io::Result<()> {
-        let endpoint =
-            tls::peer_endpoint(address, &self.ca, &self.own, id).map_err(|error| tls::unusable(&error))?;
-        self.others.insert(id, (address.into(), [(); 3].map(|()| endpoint.connect_lazy())));
+        let open = |name: &str, threads: &Handle| {
+            let _its_tasks_run_there = threads.enter();
+            let endpoint = tls::peer_endpoint(address, &self.ca, &self.own, name);
+            endpoint.map(|it| it.connect_lazy()).map_err(|error| tls::unusable(&error))
+        };
+        // The other end tells Raft's own lanes by the name that they ask for.
+        let raft = || open(&tls::member_name(id), super::threads());
+        let lanes = [raft()?, raft()?, raft()?, open(tls::COORDINATOR_NAME, &self.users_threads)?];
+        self.others.insert(id, (address.into(), lanes));
         Ok(())
     }
 }
 
 impl Peers {
     pub fn new(config: &CoordinatorConfig, keys: &Keys, last_known: &Roll) -> io::Result<Peers> {
-        let book =
-            Book { own_id: config.id, ca: keys.ca.clone(), own: keys.own.clone(), others: BTreeMap::new() };
+        let book = Book {
+            own_id: config.id,
+            ca: keys.ca.clone(),
+            own: keys.own.clone(),
+            others: BTreeMap::new(),
+            users_threads: Handle::current(),
+        };
         let peers = Peers(Arc::new(book.into()));
         let listed = config.members.iter().map(|member| (&member.id, &member.address));
         listed.chain(last_known).try_for_each(|(&id, address)| peers.learn(id, address))?;

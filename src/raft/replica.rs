@@ -24,6 +24,8 @@ pub struct Applied {
 #[derive(Default)]
 pub struct Replica {
     applied: Mutex<Applied>,
+    /// See [`Replica::expect`].
+    expected: Mutex<Option<Ledger>>,
     events: watch::Sender<()>,
     /// Dropping a sender wakes those who wait on that subject, and nobody else.
     watched: Mutex<BTreeMap<Subject, watch::Sender<()>>>,
@@ -93,6 +95,12 @@ impl Replica {
         look(&lock(&self.applied))
     }
 
+    /// The leader's own copy, as it will be after a batch that it is about to propose. If the replica
+    /// comes to just the same, it takes that copy, so that the two share their memory.
+    pub fn expect(&self, ledger: Ledger) {
+        *lock(&self.expected) = Some(ledger);
+    }
+
     /// Changes with each new event.
     pub fn watch_events(&self) -> watch::Receiver<()> {
         self.events.subscribe()
@@ -116,6 +124,10 @@ impl Replica {
         let Some(proposal) = proposal else { return Ok(applied.ledger.epoch()) };
         let result = applied.ledger.apply(proposal, &mut effects);
         observe(&applied.ledger, &effects);
+        let expected = lock(&self.expected).take_if(|it| it.position() <= applied.ledger.position());
+        if let Some(same) = expected.filter(|it| *it == applied.ledger) {
+            applied.ledger = same;
+        }
         if effects.events.is_empty() && effects.nodes.is_empty() {
             return result;
         }

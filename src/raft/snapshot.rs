@@ -1,6 +1,6 @@
 //! The snapshot file: `GPLSNAP`, the format in one byte, a CRC-32 of the rest, then two CBOR items.
 
-use std::io;
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
@@ -10,13 +10,17 @@ use prost::Message;
 
 use super::convert::{meta_from, meta_to};
 use super::{Applied, LogId, READABLE, Snapshot, SnapshotMeta, invalid, pb};
-use crate::config::files::{self, at};
+use crate::config::files::{Draft, at};
 use crate::ledger::{Image, Ledger};
 use crate::model::Event;
 
 const MAGIC: &[u8] = b"GPLSNAP";
 const CHECKSUM_AT: usize = MAGIC.len() + 1;
 const CONTENTS_AT: usize = CHECKSUM_AT + 4;
+/// Synced at a time, since the log's own syncs wait behind it.
+const PIECE_BYTES: usize = 4 << 20;
+/// More than most leases take. A buffer that has to grow is in memory twice, and room that is not used costs none.
+const LEASE_BYTES: usize = 512;
 
 #[derive(Encode, Decode)]
 struct Header {
@@ -58,7 +62,8 @@ impl SnapshotFile {
             Header { cluster_id: self.cluster_id.clone(), meta: meta_to(&applied.meta).encode_to_vec() };
         let events = applied.events.iter().cloned().collect();
         let body = Body { ledger: applied.ledger.image(), last_event: applied.last_event, events };
-        let mut bytes = [MAGIC, &[applied.ledger.format()], &[0; 4]].concat();
+        let mut bytes = Vec::with_capacity(applied.ledger.live_count() * LEASE_BYTES);
+        bytes.extend([MAGIC, &[applied.ledger.format()], &[0; 4]].concat());
         let written = minicbor::encode(header, &mut bytes).and_then(|()| minicbor::encode(body, &mut bytes));
         written.expect("a Vec takes any write");
         let checksum = crc32fast::hash(&bytes[CONTENTS_AT..]);
@@ -112,7 +117,12 @@ impl SnapshotFile {
     pub fn store(&self, snapshot: &Snapshot) -> io::Result<()> {
         let mut stored = self.stored.lock().expect("a panic stops the process");
         if snapshot.meta.last_log_id >= *stored {
-            files::write(&self.path, &snapshot.snapshot)?;
+            let mut draft = Draft::of(&self.path)?;
+            for (number, piece) in snapshot.snapshot.chunks(PIECE_BYTES).enumerate() {
+                let synced = if number > 0 { draft.file.sync_data() } else { Ok(()) };
+                synced.and_then(|()| draft.file.write_all(piece)).map_err(at(&self.path))?;
+            }
+            draft.publish()?;
             *stored = snapshot.meta.last_log_id;
         }
         Ok(())

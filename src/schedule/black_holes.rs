@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 
 use super::Planner;
 use super::strikes::{CLEARED, Strike};
-use crate::model::{Ending, EndingKind, GpuKind, Lease, Member, Name, Slice, Time, Unit, count, limits};
+use crate::model::{Ending, EndingKind, GpuKind, Lease, Name, Part, Slice, Time, Unit, count, limits};
 
 fn uuids(slice: Option<&Slice>) -> Vec<Name> {
     slice.into_iter().flat_map(|slice| &slice.gpus).map(|part| part.uuid.clone()).collect()
@@ -30,9 +30,9 @@ pub(super) fn jobs_in<'a>(strikes: impl IntoIterator<Item = &'a Strike>) -> usiz
 
 impl Planner {
     /// Learns from an ending that is about to be recorded. `is_own_fault` if an Xid has shown that.
-    pub fn weigh(&mut self, member: &Member, ending: &Ending, is_own_fault: bool) {
-        let Some(lease) = self.ledger.lease(member.lease).cloned() else { return };
-        let (Some(job), Some(program), node) = (&lease.job, lease.program(), &member.node) else { return };
+    pub fn weigh(&mut self, part: &Part, ending: &Ending, is_own_fault: bool) {
+        let Some(lease) = self.ledger.lease(part.lease).cloned() else { return };
+        let (Some(job), Some(program), node) = (&lease.job, lease.program(), &part.node) else { return };
         let (gpus, kind) = (uuids(lease.slice_on(node)), self.kind_of(&lease).cloned());
         let excuse = |planner: &mut Planner| {
             let mut units = gpus.iter().cloned().map(Unit::Gpu).chain([Unit::Node(node.clone())]);

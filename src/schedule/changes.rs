@@ -20,9 +20,9 @@ impl Planner {
         kinds.extend([self.shorter(lease), self.stronger(lease), self.other_queues(lease)]);
         let lent_for = self.ledger.rules().reserves().filter_map(|(_, class)| class.lend_grace);
         let with_grace =
-            |grace| (format!("--grace {grace}"), Request { grace: Some(grace), ..lease.request.clone() });
+            |grace| (format!("--grace {grace}"), Request { grace: Some(grace), ..(*lease.request).clone() });
         kinds.push(lent_for.filter(|&grace| grace < lease.grace).map(with_grace).collect());
-        let best_effort = Request { class: Some("best-effort".into()), ..lease.request.clone() };
+        let best_effort = Request { class: Some("best-effort".into()), ..(*lease.request).clone() };
         kinds.push(vec![("--class best-effort".into(), best_effort)]);
         kinds
             .into_iter()
@@ -60,7 +60,7 @@ impl Planner {
         limits
             .into_iter()
             .map(|limit| {
-                (format!("--time {limit}"), Request { time_limit: Some(limit), ..lease.request.clone() })
+                (format!("--time {limit}"), Request { time_limit: Some(limit), ..(*lease.request).clone() })
             })
             .collect()
     }
@@ -76,7 +76,9 @@ impl Planner {
         });
         let allowed = priorities.filter(|&priority| priority <= cap);
         allowed
-            .map(|priority| (format!("--priority {priority}"), Request { priority, ..lease.request.clone() }))
+            .map(|priority| {
+                (format!("--priority {priority}"), Request { priority, ..(*lease.request).clone() })
+            })
             .collect()
     }
 
@@ -86,7 +88,7 @@ impl Planner {
             .queues()
             .filter(|it| it.name != rules.branch_of(lease).name && rules.is_member(&lease.user, it));
         let change = |name: &crate::model::Name| {
-            (format!("--queue {name}"), Request { queue: Some(name.clone()), ..lease.request.clone() })
+            (format!("--queue {name}"), Request { queue: Some(name.clone()), ..(*lease.request).clone() })
         };
         open.take(MOST_TRIED).map(|branch| change(&branch.name)).collect()
     }

@@ -26,6 +26,7 @@ mod room_index;
 mod seeker;
 mod share;
 mod shuns;
+mod standby;
 mod strikes;
 mod tiers;
 mod timers;
@@ -48,18 +49,19 @@ pub use place::Placement;
 pub use preview::preview;
 use seeker::Seeker;
 use shuns::Running;
+pub use standby::Standby;
 use strikes::Strikes;
 use tiers::TierIndex;
 use timers::Dates;
 use waiters::Waiters;
 
 use crate::ledger::{Effects, Ledger, Violation};
-use crate::model::planted::Bug;
 use crate::model::{Batch, Command, Lease, LeaseId, Name, Refusal, Request, Span, Time, Unit};
 
 /// The most work for one stage of a batch, in command weights and tries, so that renewals never wait long.
 const BATCH_BUDGET: usize = 2_048;
 
+#[derive(Default)]
 pub struct Planner {
     ledger: Ledger,
     commands: Vec<Command>,
@@ -90,37 +92,7 @@ type Stale = BTreeSet<Name>;
 
 impl Planner {
     pub fn new(ledger: Ledger) -> Planner {
-        let mut planner = Planner {
-            commands: Vec::new(),
-            spent: 0,
-            capacity: Capacity::default(),
-            free: Free::default(),
-            tiers: TierIndex::default(),
-            waiters: Waiters::default(),
-            order: Order::default(),
-            pass: Pass::default(),
-            takeovers: BTreeMap::new(),
-            gatherers: Vec::new(),
-            changed: Stale::new(),
-            alarm: Cell::new(Time::NEVER),
-            dates: Dates::default(),
-            drains: ledger.drains().map(|(name, _)| (Time(0), name.clone())).collect(),
-            running: ledger.all_holders().filter_map(|lease| shuns::entry_of(lease)).collect(),
-            strikes: Strikes::default(),
-            mistakes: Vec::new(),
-            ledger: ledger.clone(),
-        };
-        for state in ledger.nodes("") {
-            planner.capacity.put(&state.node.name, Some(&state.node));
-            planner.touch(&state.node.name);
-        }
-        for lease in ledger.queue().filter(|_| !Bug::ForgetWaiters.is_planted()) {
-            planner.waiters.replace(None, lease);
-            if lease.gathering().is_some() {
-                planner.note_gatherer(lease);
-            }
-        }
-        planner
+        Standby::default().take_over(ledger)
     }
 
     pub fn ledger(&self) -> &Ledger {
@@ -216,8 +188,8 @@ impl Planner {
             Command::SetPolicy(_) | Command::Turn(_) => {
                 ledger.nodes("").for_each(|it| self.tiers.touch(&it.node.name))
             }
-            Command::Checkpointed { member, .. } => {
-                let slices = ledger.lease(member.lease).into_iter().flat_map(|lease| lease.slices());
+            Command::Checkpointed { part, .. } => {
+                let slices = ledger.lease(part.lease).into_iter().flat_map(|lease| lease.slices());
                 slices.for_each(|slice| self.tiers.touch(&slice.node));
             }
             _ => {}

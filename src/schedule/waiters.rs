@@ -1,9 +1,10 @@
 //! The queue, in lines of equal requests, so that a million of them are tried once.
 
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use crate::model::{Avoid, Lease, LeaseId, Name, Request, Span, Time};
+use crate::model::{Avoid, Grant, Lease, LeaseId, Name, Request, Span, Time};
 
 /// Jobs or whole arrays of one program, in search of the next of another.
 const MOST_SKIPPED: usize = 1_024;
@@ -45,7 +46,7 @@ fn kind_of(lease: &Lease) -> Kind {
     let job = lease.job.as_deref();
     Kind {
         user: lease.user.clone(),
-        request: Request { name: None, ttl: Span(0), grace: None, ..lease.request.clone() },
+        request: Request { name: None, ttl: Span(0), grace: None, ..(*lease.request).clone() },
         grace: lease.grace,
         throttled_array: job.and_then(|job| job.throttle()).map(|(array, _)| array),
         is_attached: job.is_some_and(|job| job.spec.is_attached),
@@ -69,23 +70,27 @@ impl Line {
 }
 
 impl Waiters {
+    /// Takes `lease` out of its line, and returns when that has last moved.
+    pub fn remove(&mut self, lease: &Lease, grant: Option<&Grant>) -> Option<Time> {
+        let Entry::Occupied(mut entry) = self.lines.entry(lease.wants_room().then(|| kind_of(lease))?) else {
+            return None;
+        };
+        let line = entry.get_mut();
+        line.plain.remove(&lease.id).or_else(|| line.claimants.remove(&lease.id));
+        if let Some(grant) = grant {
+            let since = line.moved.max(waits_from(lease));
+            line.moved = lease.request.time_limit.map_or(grant.at, |limit| grant.at.min(since + limit));
+        }
+        let moved = line.moved;
+        if line.plain.is_empty() && line.claimants.is_empty() {
+            entry.remove();
+        }
+        Some(moved)
+    }
+
     /// Follows one lease's change.
     pub fn replace(&mut self, before: Option<&Lease>, after: &Arc<Lease>) {
-        let mut moved = Time(0);
-        if let Some(before) = before.filter(|it| it.wants_room())
-            && let std::collections::btree_map::Entry::Occupied(mut entry) = self.lines.entry(kind_of(before))
-        {
-            let line = entry.get_mut();
-            line.plain.remove(&before.id).or_else(|| line.claimants.remove(&before.id));
-            if let Some(grant) = after.held() {
-                let since = line.moved.max(waits_from(before));
-                line.moved = before.request.time_limit.map_or(grant.at, |limit| grant.at.min(since + limit));
-            }
-            moved = line.moved;
-            if line.plain.is_empty() && line.claimants.is_empty() {
-                entry.remove();
-            }
-        }
+        let moved = before.and_then(|before| self.remove(before, after.held())).unwrap_or_default();
         if after.wants_room() {
             let line = self.lines.entry(kind_of(after)).or_insert_with(|| Line { moved, ..Line::default() });
             let has_claim = after.any_claim().is_some();

@@ -1,13 +1,15 @@
 //! The service that agents call.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use prost::Message;
 use tokio::time::{Instant, sleep_until};
 use tonic::metadata::MetadataMap;
-use tonic::{Request, Response, Result, Status};
+use tonic::{Request, Response, Result};
 
 use super::{Coordinator, Route};
+use crate::config::unix_ms;
 use crate::leader::{Call, Reply};
 use crate::ledger::{Ledger, NodeState};
 use crate::model::{Caller, Lease, Name, Refusal, RefusalKind, Role, Span, limits};
@@ -15,7 +17,22 @@ use crate::raft::Subject;
 use crate::wire::api::agents_server::Agents;
 use crate::wire::{self, api, unavailable, within};
 
+/// What a whole fleet may send in a second: calls again after the loss of a leader, and measurements.
+const RETRIES_PER_SECOND: u64 = 2_500;
+const MEASUREMENTS_PER_SECOND: u64 = 250;
+/// In a fleet of so many nodes, reports without news wait for the next such beat, and share a log entry.
+const LARGE_FLEET: u64 = 200;
+const BEAT_MS: u64 = 25;
+
+fn measure_gap_ms(nodes: u64) -> u64 {
+    nodes * 1_000 / MEASUREMENTS_PER_SECOND
+}
+
 impl Coordinator {
+    fn fleet_size(&self) -> u64 {
+        self.member.replica.peek(|applied| applied.ledger.node_count()) as u64
+    }
+
     async fn agent_of(&self, metadata: &MetadataMap, node: &str) -> Result<(Caller, Name)> {
         let (caller, node) = (self.caller(metadata).await?, Name::parse("node name", node)?);
         if caller.role == Role::Admin || (caller.role == Role::Agent && caller.user == node) {
@@ -36,10 +53,10 @@ fn launch(ledger: &Ledger, lease: &Lease, node: &Name) -> Option<api::Launch> {
 
 fn wanted(ledger: &Ledger, state: &NodeState, known: &BTreeSet<u64>) -> Vec<api::Wanted> {
     let mut bytes = 0;
-    let each = ledger.at_work(state).filter_map(|(member, lease)| {
-        let mut wanted = wire::wanted_to(lease, lease.job.as_ref()?, member.token);
-        if bytes < limits::PAGE_BYTES && !known.contains(&member.token) {
-            wanted.launch = launch(ledger, lease, &member.node);
+    let each = ledger.at_work(state).filter_map(|(part, lease)| {
+        let mut wanted = wire::wanted_to(lease, lease.job.as_ref()?, part.token);
+        if bytes < limits::PAGE_BYTES && !known.contains(&part.token) {
+            wanted.launch = launch(ledger, lease, &part.node);
             bytes += wanted.encoded_len();
         }
         Some(wanted)
@@ -51,9 +68,17 @@ fn wanted(ledger: &Ledger, state: &NodeState, known: &BTreeSet<u64>) -> Vec<api:
 impl Agents for Coordinator {
     async fn report(&self, call: Request<api::ReportRequest>) -> Result<Response<api::ReportResponse>> {
         let (caller, _) = self.agent_of(call.metadata(), &call.get_ref().node).await?;
-        match self.change(caller, Call::Report(Box::new(wire::report_from(call.get_ref())?))).await? {
-            Reply::Heard(heard) => Ok(Response::new(wire::heard_to(heard))),
-            _ => Err(Status::internal("the leader gave the wrong kind of answer")),
+        let (report, nodes) = (wire::report_from(call.get_ref())?, self.fleet_size());
+        if nodes >= LARGE_FLEET && report.ended.is_empty() && report.node.is_none() {
+            tokio::time::sleep(Duration::from_millis(BEAT_MS - unix_ms() % BEAT_MS)).await;
+        }
+        match self.change(caller, Call::Report(Box::new(report))).await? {
+            Reply::Heard(heard) => Ok(Response::new(api::ReportResponse {
+                stagger_ms: nodes * 1_000 / RETRIES_PER_SECOND,
+                measure_gap_ms: measure_gap_ms(nodes),
+                ..wire::heard_to(heard)
+            })),
+            _ => Err(super::answers::wrong_answer()),
         }
     }
 
@@ -102,7 +127,11 @@ impl Agents for Coordinator {
     async fn measure(&self, call: Request<api::MeasureRequest>) -> Result<Response<api::MeasureResponse>> {
         let (_, node) = self.agent_of(call.metadata(), &call.get_ref().node).await?;
         if self.member.replica.peek(|applied| applied.ledger.node(&node).is_some()) {
-            self.telemetry.put(node, call.into_inner())?;
+            self.telemetry.put(
+                node,
+                call.into_inner(),
+                Duration::from_millis(measure_gap_ms(self.fleet_size())),
+            )?;
         }
         Ok(Response::new(api::MeasureResponse {}))
     }

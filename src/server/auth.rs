@@ -54,7 +54,7 @@ impl Coordinator {
         }
         let caller = self.holder_of(&bearer_in(headers)?).await?;
         needs.check(&caller)?;
-        self.pace(&caller, load).await.map_err(unavailable)
+        self.pace(&caller, load).await
     }
 
     pub(super) fn generation(&self) -> u64 {
@@ -65,7 +65,7 @@ impl Coordinator {
         self.member.replica.peek(|applied| applied.ledger.policy().allowance_of(caller))
     }
 
-    pub(super) async fn pace(&self, caller: &Caller, load: Load) -> Result<(), String> {
+    pub(super) async fn pace(&self, caller: &Caller, load: Load) -> Result<()> {
         match self.allowance_of(caller).calls {
             Some(per_second) => self.throttle.pace(&caller.user, load, per_second).await,
             None => Ok(()),
@@ -109,11 +109,11 @@ impl Coordinator {
     /// Queues the call at once, so that calls keep their order. The result is its answer.
     pub(super) fn submit(&self, caller: Caller, call: Call) -> impl Future<Output = Result<Answer>> + use<> {
         let (ticket, answer) = oneshot::channel();
-        let is_queued = self.calls.try_send(Submission { caller, call, ticket }).is_ok();
+        let queued = self.intake.admit(&call).map(|admission| {
+            let _stopped = self.calls.send(Submission { caller, call, ticket: (ticket, Some(admission)) });
+        });
         async move {
-            if !is_queued {
-                return Err(unavailable("the leader is overloaded; try again shortly"));
-            }
+            queued?;
             answer.await.map_err(|_| Status::unavailable("the leader changed during the call"))?
         }
     }

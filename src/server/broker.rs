@@ -1,20 +1,19 @@
 //! The public service: checks each call, and shapes its answer.
 
 use futures_util::stream::BoxStream;
-use tonic::{Request, Response, Result, Status};
+use tonic::{Request, Response, Result};
 
+use super::answers::{aside, respond};
 use super::auth::bearer;
+use super::bundles::renewed;
 use super::{Coordinator, accounts, pages, preview};
 use crate::config::unix_ms;
 use crate::leader::{Answer, Call, Reply};
 use crate::model::{Caller, Name, Policy, Refusal, RefusalKind, Target, Unit, limits};
 use crate::schedule::view;
 use crate::wire::api::broker_server::Broker;
+use crate::wire::api::bundled_call::Call as Bundled;
 use crate::wire::{self, api, within};
-
-fn renewed(reply: Reply) -> Option<api::Lease> {
-    if let Reply::Lease(view) = reply { Some(wire::renewed_to(view)) } else { None }
-}
 
 fn released(lease: Option<api::Lease>) -> Result<Response<api::ReleaseResponse>> {
     Ok(Response::new(api::ReleaseResponse { lease }))
@@ -22,19 +21,6 @@ fn released(lease: Option<api::Lease>) -> Result<Response<api::ReleaseResponse>>
 
 fn token(reply: Reply) -> Option<api::TokenInfo> {
     if let Reply::Credential(credential) = reply { Some(wire::credential_to(&credential)) } else { None }
-}
-
-fn respond<T>(shaped: Option<T>) -> Result<Response<T>> {
-    shaped.map(Response::new).ok_or_else(|| Status::internal("the leader gave the wrong kind of answer"))
-}
-
-/// For work that grows with the policy or the fleet, and would hold up the heartbeats.
-pub(super) async fn aside<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T, Refusal> + Send + 'static,
-) -> Result<T> {
-    Ok(tokio::task::spawn_blocking(work)
-        .await
-        .map_err(|_| Status::unavailable("the coordinator is stopping"))??)
 }
 
 fn policy_in(sent: Option<api::Policy>) -> Result<Policy, Refusal> {
@@ -45,7 +31,7 @@ fn policy_in(sent: Option<api::Policy>) -> Result<Policy, Refusal> {
 
 impl Coordinator {
     /// Changes a lease that may be another user's, and answers with what the caller may see of it.
-    async fn steer(&self, caller: Caller, call: Call) -> Result<Option<api::Lease>> {
+    pub(super) async fn steer(&self, caller: Caller, call: Call) -> Result<Option<api::Lease>> {
         let Reply::Lease(view) = self.change(caller.clone(), call).await? else { return Ok(None) };
         let mut lease = wire::lease_to(view);
         self.telemetry.present(&mut lease, &caller);
@@ -67,8 +53,7 @@ impl Coordinator {
 impl Broker for Coordinator {
     async fn acquire(&self, call: Request<api::AcquireRequest>) -> Result<Response<api::Lease>> {
         let caller = self.caller(call.metadata()).await?;
-        let ask = wire::ask_from(&caller.user, call.get_ref())?;
-        respond(renewed(self.change(caller, Call::Acquire(ask)).await?))
+        respond(self.answer_one(caller, &Bundled::Acquire(call.into_inner())).await?)
     }
 
     async fn acquire_many(
@@ -87,8 +72,8 @@ impl Broker for Coordinator {
             asks.into_iter().map(|ask| self.submit(caller.clone(), Call::Acquire(ask))).collect();
         let mut results = Vec::new();
         for answer in pending {
-            // Without its trailer: that this one had no effect says nothing of the others.
-            let answer: Answer = answer.await.map_err(|status| Status::unavailable(status.message()))?;
+            // That this one had no effect says nothing of the others.
+            let answer: Answer = answer.await.map_err(wire::in_doubt)?;
             results.push(match answer {
                 Ok(reply) => api::AcquireResult { lease: renewed(reply), refusal: None },
                 Err(refusal) => api::AcquireResult { lease: None, refusal: Some(refusal.into()) },
@@ -98,15 +83,20 @@ impl Broker for Coordinator {
     }
 
     async fn renew(&self, call: Request<api::RenewRequest>) -> Result<Response<api::Lease>> {
-        let (caller, api::RenewRequest { id, token }) =
-            (self.caller(call.metadata()).await?, *call.get_ref());
-        respond(renewed(self.change(caller, Call::Renew { lease: id, token }).await?))
+        let caller = self.caller(call.metadata()).await?;
+        respond(self.answer_one(caller, &Bundled::Renew(call.into_inner())).await?)
     }
 
     async fn release(&self, call: Request<api::ReleaseRequest>) -> Result<Response<api::ReleaseResponse>> {
-        let (caller, api::ReleaseRequest { id, token, force }) =
-            (self.caller(call.metadata()).await?, *call.get_ref());
-        released(self.steer(caller, Call::Release { lease: id, token, force }).await?)
+        let caller = self.caller(call.metadata()).await?;
+        released(self.answer_one(caller, &Bundled::Release(call.into_inner())).await?)
+    }
+
+    async fn bundle(&self, call: Request<api::BundleRequest>) -> Result<Response<api::BundleResponse>> {
+        let caller = self.caller(call.metadata()).await?;
+        Ok(Response::new(api::BundleResponse {
+            answers: self.answer_all(&caller, &call.get_ref().calls).await?,
+        }))
     }
 
     async fn submit_job(&self, call: Request<api::SubmitJobRequest>) -> Result<Response<api::Lease>> {

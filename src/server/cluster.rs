@@ -103,9 +103,8 @@ impl Coordinator {
                 if members.all != saved {
                     saved = members.all;
                     let (dir, roll) = (self.dir.clone(), saved.clone());
-                    let written =
-                        tokio::task::spawn_blocking(move || CoordinatorConfig::save_roll(&dir, &roll));
-                    result = result.and(written.await.map_err(std::io::Error::other).flatten());
+                    result = result
+                        .and(crate::raft::blocking(move || CoordinatorConfig::save_roll(&dir, &roll)).await);
                 }
             }
             result.unwrap_or_else(|error| tracing::error!("the members cannot be noted: {error}"));
@@ -142,7 +141,7 @@ impl Cluster for Coordinator {
         let Reply::Invitation(invitation) =
             self.change(caller, Call::Invite { hash, life, coordinator }).await?
         else {
-            return Err(tonic::Status::internal("the leader gave the wrong kind of answer"));
+            return Err(super::answers::wrong_answer());
         };
         if let Some((id, address)) = &invitation.coordinator {
             self.member.add_learner(*id, address).await?;

@@ -13,23 +13,30 @@ use openraft::impls::ProgressResponder;
 use openraft::metrics::RaftServerMetrics;
 use openraft::type_config::alias::{CommittedLeaderIdOf, WatchReceiverOf};
 use tokio::sync::{mpsc, oneshot, watch};
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::task::{JoinHandle, spawn_blocking};
+use tokio::time::{Instant, MissedTickBehavior, sleep, sleep_until};
 
 use super::Route;
+use super::intake::Admission;
 use crate::config::{CoordinatorConfig, unix_ms};
 use crate::leader::{Answer, Call, Leader, MAX_AHEAD};
 use crate::ledger::Violation;
 use crate::metrics::METRICS;
 use crate::model::planted::Bug;
-use crate::model::{Caller, Format, Proposal, SecretHash, Span, Time, limits};
+use crate::model::{Caller, Format, Proposal, SecretHash, Span, Time};
 use crate::raft::{Member, Payload, Types};
+use crate::schedule::Standby;
 use crate::wire::unavailable;
 
 /// The pause before a leader whose write failed opens a new epoch.
 const REOPEN: Duration = Duration::from_millis(10);
+/// How often a follower brings its standby up to date.
+const FOLLOW: Duration = Duration::from_millis(500);
+/// A large ledger's copy is offered to the replica after so many new leases.
+const SHARE_EVERY: usize = 4_096;
 
 /// Dropping one tells the caller that the call may or may not take effect.
-type Ticket = oneshot::Sender<tonic::Result<Answer>>;
+type Ticket = (oneshot::Sender<tonic::Result<Answer>>, Option<Admission>);
 type LeaderId = CommittedLeaderIdOf<Types>;
 
 pub struct Submission {
@@ -49,33 +56,46 @@ pub struct Driver {
     member: Arc<Member>,
     id: u64,
     founder: SecretHash,
-    calls: mpsc::Receiver<Submission>,
+    calls: mpsc::UnboundedReceiver<Submission>,
     route: watch::Sender<Route>,
     metrics: WatchReceiverOf<Types, RaftServerMetrics<Types>>,
     started: Instant,
+    /// As a follower, it is brought up to date on another thread.
+    standby: Option<JoinHandle<Standby>>,
 }
 
 fn turn_away(tickets: impl IntoIterator<Item = Ticket>, why: &str) {
-    tickets.into_iter().for_each(|ticket| drop(ticket.send(Err(unavailable(why)))));
+    tickets.into_iter().for_each(|(ticket, _)| drop(ticket.send(Err(unavailable(why)))));
 }
 
 fn deliver(answers: Vec<(Ticket, Answer)>) {
-    answers.into_iter().for_each(|(ticket, answer)| drop(ticket.send(Ok(answer))));
+    answers.into_iter().for_each(|((ticket, _), answer)| drop(ticket.send(Ok(answer))));
 }
 
 impl Driver {
     pub(super) fn new(
         member: Arc<Member>,
         config: &CoordinatorConfig,
-        calls: mpsc::Receiver<Submission>,
+        calls: mpsc::UnboundedReceiver<Submission>,
         route: watch::Sender<Route>,
     ) -> Driver {
         let (metrics, started) = (member.raft.server_metrics(), Instant::now());
-        Driver { member, id: config.id, founder: config.founder(), calls, route, metrics, started }
+        Driver {
+            member,
+            id: config.id,
+            founder: config.founder(),
+            calls,
+            route,
+            metrics,
+            started,
+            standby: None,
+        }
     }
 
     /// Returns only if Raft has stopped.
     pub async fn run(mut self) {
+        let mut ticks = tokio::time::interval(FOLLOW);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             let leading = self.leading();
             let leader = self.metrics.borrow_watched().current_leader.filter(|&leader| leader != self.id);
@@ -95,8 +115,20 @@ impl Driver {
             tokio::select! {
                 changed = self.metrics.changed() => if changed.is_err() { return },
                 Some(submission) = self.calls.recv() => turn_away([submission.ticket], "the leader has changed"),
+                _ = ticks.tick() => if self.standby.as_ref().is_none_or(JoinHandle::is_finished) {
+                    let (mut standby, ledger) = (self.take_standby().await, self.member.replica.applied().ledger);
+                    self.standby = Some(spawn_blocking(move || {
+                        standby.follow(ledger);
+                        standby
+                    }));
+                },
             }
         }
+    }
+
+    async fn take_standby(&mut self) -> Standby {
+        let Some(following) = self.standby.take() else { return Standby::default() };
+        following.await.unwrap_or_default()
     }
 
     fn leading(&self) -> Option<LeaderId> {
@@ -157,21 +189,25 @@ impl Driver {
                 Some(submission) = self.calls.recv() => turn_away([submission.ticket], "there is no leader yet"),
             }
         };
-        let ledger = self.member.replica.applied().ledger;
+        let (standby, ledger) = (self.take_standby().await, self.member.replica.applied().ledger);
         let now = self.now();
         // Indexing a large fleet takes longer than a heartbeat.
-        let index = move || (ledger.epoch() == epoch).then(|| Leader::new(ledger, now));
-        let mut leader = tokio::task::spawn_blocking(index).await.ok()??;
+        let index = move || (ledger.epoch() == epoch).then(|| Leader::from_standby(standby, ledger, now));
+        let mut leader = spawn_blocking(index).await.ok()??;
         // The founders of a cluster are of one build, and may not all have started yet.
         if epoch == 1 {
-            leader.submit(Caller::coordinator(), Call::Upgrade(self.member.max_format), oneshot::channel().0);
+            leader.submit(
+                Caller::coordinator(),
+                Call::Upgrade(self.member.max_format),
+                (oneshot::channel().0, None),
+            );
         }
         Some(leader)
     }
 
     /// Returns when the epoch is over: a write has failed, or another coordinator leads.
     async fn lead(&mut self, mut leader: Leader<Ticket>, leading: LeaderId) {
-        let mut writes = VecDeque::<BoxFuture<'static, Written>>::new();
+        let (mut writes, mut shared) = (VecDeque::<BoxFuture<'static, Written>>::new(), 0);
         loop {
             let wake_at = leader.wake_at().map(|at| self.started + Duration::from_micros(at.0));
             let is_due = wake_at.is_some_and(|at| at <= Instant::now());
@@ -197,6 +233,10 @@ impl Driver {
                 Some(submission) = self.calls.recv() => admit(&mut leader, submission),
                 () = sleep_until(wake_at.unwrap_or(self.started)), if wake_at.is_some() => {}
             }
+            // Under load, the calls that are being decoded share this batch.
+            if leader.backlog() > 1 || !writes.is_empty() {
+                tokio::task::yield_now().await;
+            }
             while let Ok(submission) = self.calls.try_recv() {
                 admit(&mut leader, submission);
             }
@@ -205,7 +245,12 @@ impl Driver {
                 turn_away(leader.shed(), "the leader cannot commit: no quorum, or a stalled disk");
             }
             if let Some(batch) = leader.step(now, unix_ms()) {
-                let format = leader.planner().ledger().format();
+                let ledger = leader.planner().ledger();
+                if ledger.live_count() > SHARE_EVERY && ledger.last_lease_id() > shared + SHARE_EVERY as u64 {
+                    shared = ledger.last_lease_id();
+                    self.member.replica.expect(ledger.clone());
+                }
+                let format = ledger.format();
                 writes.push_back(self.propose(&Proposal::Batch(batch), format, leading).await);
                 for mistake in leader.take_mistakes() {
                     tracing::error!("the ledger refused a decision of the planner: {mistake}");
@@ -216,14 +261,11 @@ impl Driver {
             }
         }
         turn_away(leader.shed(), "the leader has changed");
+        // Freeing a large ledger takes longer than a heartbeat.
+        spawn_blocking(move || drop(leader));
     }
 }
 
-/// Renewals have room of their own, so that a flood of requests expires nobody.
 fn admit(leader: &mut Leader<Ticket>, Submission { caller, call, ticket }: Submission) {
-    let most = if call.is_renewal() { 2 * limits::BACKLOG } else { limits::BACKLOG };
-    match leader.backlog() < most {
-        true => leader.submit(caller, call, ticket),
-        false => turn_away([ticket], "the leader is overloaded; try again shortly"),
-    }
+    leader.submit(caller, call, ticket);
 }

@@ -5,7 +5,7 @@ use std::io;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use tokio::time::{Instant, sleep_until, timeout_at};
+use tokio::time::{Instant, timeout_at};
 
 use super::{Coordinator, Route};
 use crate::leader::Call;
@@ -29,7 +29,7 @@ impl Coordinator {
     }
 
     pub(super) async fn follow_formats(&self) -> io::Result<Infallible> {
-        let mut marked = BASE_FORMAT;
+        let (mut marked, mut route) = (BASE_FORMAT, self.route.clone());
         loop {
             let (deadline, members) = (Instant::now() + INTERVAL, self.member.members().all);
             let formats = join_all(members.keys().map(|&id| self.format_of(id, deadline))).await;
@@ -49,7 +49,8 @@ impl Coordinator {
                 let member = self.member.clone();
                 blocking(move || member.mark(marked)).await?;
             }
-            sleep_until(deadline).await;
+            // A new leader asks at once.
+            let _due_anyway = timeout_at(deadline, route.changed()).await;
         }
     }
 }

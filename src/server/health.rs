@@ -31,7 +31,7 @@ impl Coordinator {
 
 /// The members, if coordinator `id` leads a quorum.
 async fn members_by(coordinator: &Coordinator, id: u64) -> Option<Vec<u64>> {
-    let mut peer = coordinator.member.peers.client(id, Lane::Users)?;
+    let mut peer = coordinator.member.peers.client(id, Lane::Questions)?;
     let members =
         timeout(INTERVAL, peer.confirm(pb::ConfirmRequest {})).await.ok()?.ok()?.into_inner().members;
     Some(members).filter(|members| members.contains(&id))

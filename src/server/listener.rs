@@ -3,22 +3,20 @@
 use std::convert::Infallible;
 use std::io;
 use std::net::SocketAddr;
+use std::os::fd::AsFd;
 use std::time::Duration;
 
 use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
-use tokio::signal::unix::Signal;
 use tokio::sync::mpsc;
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
 
 use super::Coordinator;
-use crate::config::{Keys, tls};
+use crate::config::tls;
 
 /// After a failure to accept, as when the process has no descriptor left.
 const PAUSE: Duration = Duration::from_millis(50);
-/// The longest time between two looks at the certificate's files.
-const LOOK: Duration = Duration::from_secs(60);
 
 /// The first byte of a TLS handshake.
 const HELLO: u8 = 0x16;
@@ -34,10 +32,22 @@ pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
     listen().map_err(|error| io::Error::other(format!("cannot listen on {address}: {error}")))
 }
 
+fn is_rafts(stream: &TlsStream<TcpStream>) -> bool {
+    let session = stream.get_ref().1;
+    session.peer_certificates().is_some() && session.server_name() != Some(tls::COORDINATOR_NAME)
+}
+
+/// A socket wakes the threads that it was made on.
+fn moved_to_raft(mut stream: TlsStream<TcpStream>) -> io::Result<TlsStream<TcpStream>> {
+    let (socket, _entered) = (stream.get_mut().0, crate::raft::threads().enter());
+    *socket = TcpStream::from_std(socket.as_fd().try_clone_to_owned()?.into())?;
+    Ok(stream)
+}
+
 pub(super) async fn accept(
     coordinator: Coordinator,
     listener: TcpListener,
-    secured: mpsc::Sender<io::Result<TlsStream<TcpStream>>>,
+    [users, raft]: [mpsc::Sender<io::Result<TlsStream<TcpStream>>>; 2],
     plain: mpsc::Sender<io::Result<TcpStream>>,
 ) -> Infallible {
     loop {
@@ -47,12 +57,15 @@ pub(super) async fn accept(
         };
         let _gone = stream.set_nodelay(true);
         let acceptor = TlsAcceptor::from(coordinator.keys.borrow().server.clone());
-        let (secured, plain) = (secured.clone(), plain.clone());
+        let (users, raft, plain) = (users.clone(), raft.clone(), plain.clone());
         tokio::spawn(tokio::time::timeout(tls::CONNECT_TIMEOUT, async move {
             let mut first = [0];
             stream.peek(&mut first).await.ok()?;
             match first {
-                [HELLO] => secured.send(Ok(acceptor.accept(stream).await.ok()?)).await.ok(),
+                [HELLO] => match acceptor.accept(stream).await.ok()? {
+                    stream if is_rafts(&stream) => raft.send(Ok(moved_to_raft(stream).ok()?)).await.ok(),
+                    stream => users.send(Ok(stream)).await.ok(),
+                },
                 _ if from.ip().to_canonical().is_loopback() => plain.send(Ok(stream)).await.ok(),
                 _ => {
                     // A socket that is closed with input unread loses its output.
@@ -61,25 +74,5 @@ pub(super) async fn accept(
                 }
             }
         }));
-    }
-}
-
-/// Renews the certificate when that is due, and takes up one that an admin has put in its place.
-/// It looks now and then, and at a SIGHUP.
-pub(super) async fn keep_certificate(coordinator: &Coordinator, mut hangups: Signal) -> Infallible {
-    let pause = LOOK.min(Duration::from_secs(coordinator.config.tuning.certificate_seconds) / 12);
-    loop {
-        let _due_anyway = tokio::time::timeout(pause, hangups.recv()).await;
-        let own = coordinator.clone();
-        let loaded = tokio::task::spawn_blocking(move || Keys::load(&own.dir, &own.config)).await;
-        let taken = loaded.map_err(io::Error::other).flatten().and_then(|keys| {
-            if keys.own.cert != coordinator.keys.borrow().own.cert {
-                coordinator.member.peers.use_certificate(&keys.own)?;
-                tracing::info!("has a new certificate");
-            }
-            coordinator.keys.send_replace(keys);
-            Ok(())
-        });
-        taken.unwrap_or_else(|error| tracing::error!("the certificate cannot be renewed: {error}"));
     }
 }

@@ -5,10 +5,13 @@
 
 mod accounts;
 mod agents;
+mod answers;
 mod auth;
 mod backups;
 mod broker;
+mod bundles;
 mod census;
+mod certificate;
 mod cluster;
 mod driver;
 mod errands;
@@ -16,6 +19,7 @@ mod formats;
 mod forward;
 mod gauges;
 mod health;
+mod intake;
 mod listener;
 mod overview;
 mod pages;
@@ -57,6 +61,8 @@ pub use web::paths as http_paths;
 const AGENT_MESSAGE_BYTES: usize = 2 * limits::MESSAGE_BYTES;
 /// Calls that one connection may have open. Each held lease keeps one waiting for its notice.
 const CALLS_PER_CONNECTION: u32 = 16_384;
+/// Calls that were given up before they were read, beyond which a connection is dropped with all its other calls.
+const ABANDONED_CALLS: usize = 1_024;
 
 /// Where calls go.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -79,7 +85,9 @@ struct Shared {
     members: watch::Sender<Option<HeaderValue>>,
     member: Arc<Member>,
     route: watch::Receiver<Route>,
-    calls: mpsc::Sender<driver::Submission>,
+    calls: mpsc::UnboundedSender<driver::Submission>,
+    /// It bounds `calls`.
+    intake: intake::Intake,
     errands: errands::Errands,
     telemetry: telemetry::Telemetry,
     overviews: overview::Overviews,
@@ -109,6 +117,11 @@ pub struct Started {
     hangups: Signal,
 }
 
+/// The threads of a coordinator.
+pub fn runtime() -> io::Result<tokio::runtime::Runtime> {
+    tokio::runtime::Builder::new_multi_thread().enable_all().build()
+}
+
 /// Starts the coordinator whose config, certificates and data are in `dir`.
 pub async fn start(dir: &Path, max_format: Format) -> io::Result<Started> {
     let config = CoordinatorConfig::load(dir).map_err(io::Error::other)?;
@@ -122,7 +135,7 @@ pub async fn start(dir: &Path, max_format: Format) -> io::Result<Started> {
     let listener = listener::bind(config.listen)?;
     tracing::info!("coordinator {} of cluster {} listens on {}", config.id, config.cluster_id, config.listen);
 
-    let ((calls, queue), (routing, route)) = (mpsc::channel(limits::BACKLOG), watch::channel(Route::Unknown));
+    let ((calls, queue), (routing, route)) = (mpsc::unbounded_channel(), watch::channel(Route::Unknown));
     Ok(Started {
         driver: driver::Driver::new(member.clone(), &config, queue, routing),
         coordinator: Coordinator(Arc::new(Shared {
@@ -133,6 +146,7 @@ pub async fn start(dir: &Path, max_format: Format) -> io::Result<Started> {
             member,
             route,
             calls,
+            intake: Default::default(),
             errands: Default::default(),
             telemetry: Default::default(),
             overviews: Default::default(),
@@ -168,6 +182,7 @@ impl Started {
         let mut server = Server::builder()
             .accept_http1(true)
             .http2_keepalive_interval(Some(5 * tls::KEEPALIVE))
+            .http2_max_pending_accept_reset_streams(Some(ABANDONED_CALLS))
             .max_concurrent_streams(CALLS_PER_CONNECTION);
         let services = Routes::new(health)
             .add_service(reflection().build_v1().map_err(io::Error::other)?)
@@ -187,9 +202,11 @@ impl Started {
             ));
         let web = web::routes(&coordinator, services.clone());
         let local = server.add_routes(web.clone().fallback(web::not_found).into());
-        let router = server.add_routes(services.into_axum_router().merge(web).into());
+        let routes = services.into_axum_router().merge(web);
+        let [router, rafts_router] = [routes.clone(), routes].map(|routes| server.add_routes(routes.into()));
         self.hooks.into_iter().for_each(|hook| drop(tokio::spawn(coordinator.clone().feed(hook))));
         let ((secured, connections), (plain, local_connections)) = (mpsc::channel(64), mpsc::channel(64));
+        let (rafts, rafts_connections) = mpsc::channel(64);
         let fault = tokio::select! {
             biased;
             fault = member.run() => fault,
@@ -199,10 +216,13 @@ impl Started {
             never = coordinator.keep_backups() => match never {},
             never = coordinator.keep_trends() => match never {},
             Err(error) = coordinator.follow_formats() => error.to_string(),
-            never = listener::keep_certificate(&coordinator, self.hangups) => match never {},
-            _ = tokio::spawn(listener::accept(coordinator.clone(), self.listener, secured, plain)) => "listening ended".into(),
+            never = certificate::keep(&coordinator, self.hangups) => match never {},
+            _ = tokio::spawn(listener::accept(coordinator.clone(), self.listener, [secured, rafts], plain)) => "listening ended".into(),
             _ = tokio::spawn(self.driver.run()) => "the leader's loop has stopped".into(),
             ended = tokio::spawn(router.serve_with_incoming(ReceiverStream::new(connections))) => {
+                format!("serving ended: {ended:?}")
+            }
+            ended = crate::raft::threads().spawn(rafts_router.serve_with_incoming(ReceiverStream::new(rafts_connections))) => {
                 format!("serving ended: {ended:?}")
             }
             ended = tokio::spawn(local.serve_with_incoming(ReceiverStream::new(local_connections))) => {

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use tonic::Result;
 
-use super::broker::aside;
+use super::answers::aside;
 use super::{Coordinator, census, trends};
 use crate::config::unix_ms;
 use crate::leader::{Call, Reply};

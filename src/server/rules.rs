@@ -25,6 +25,8 @@ pub enum Load {
     /// It reads or asks for a page of things.
     Heavy,
     Renewal,
+    /// Each call in it counts as it would alone.
+    Bundle,
 }
 
 pub fn of(path: &str) -> Option<(Needs, Load)> {
@@ -41,6 +43,7 @@ pub fn of(path: &str) -> Option<(Needs, Load)> {
         ("Broker", "Acquire" | "Release" | "SubmitJob" | "Cancel" | "Pause" | "Resume") => (User, Light),
         ("Broker", "AcquireMany") => (User, Heavy),
         ("Broker", "Renew") => (User, Renewal),
+        ("Broker", "Bundle") => (User, Bundle),
         ("Broker", "Relay") => (User, Waiting),
         ("Broker", "RemoveNode" | "SetGpuOffline" | "DrainNode" | "ClearVerdict") => (Operator, Light),
         ("Cluster", "TransferLeader") => (Operator, Light),

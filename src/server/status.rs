@@ -44,7 +44,7 @@ impl Coordinator {
             snapshot_index: it.as_ref().and_then(|it| it.snapshot_index),
             version: it.as_ref().and_then(|it| it.version.clone()),
             format: it.as_ref().map(|it| it.format.unwrap_or(BASE_FORMAT.into())),
-            digest: it.map(|it| it.digest),
+            digest: it.map(|it| it.digest).filter(|digest| !digest.is_empty()),
         });
         let ledger = self.member.replica.applied().ledger;
         let queued = ledger.queue().len();
@@ -62,8 +62,8 @@ impl Coordinator {
     }
 
     async fn describe(&self, id: u64) -> Option<pb::Description> {
-        match self.member.peers.client(id, Lane::Users) {
-            None => self.member.describe().await.ok(),
+        match self.member.peers.client(id, Lane::Questions) {
+            None => Some(self.member.describe().await),
             Some(mut peer) => {
                 let answer = tokio::time::timeout(PATIENCE, peer.describe(pb::DescribeRequest {})).await;
                 Some(answer.ok()?.ok()?.into_inner())

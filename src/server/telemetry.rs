@@ -7,9 +7,10 @@ use std::time::{Duration, Instant};
 use crate::model::{Caller, Invalid, Name, Role, limits};
 use crate::wire::{api, within};
 
-/// An older measurement is not shown.
+/// A measurement is shown for this long, and for twice the gap that its agent was asked to leave.
 const FRESH: Duration = Duration::from_secs(30);
 
+/// Each with the time until which it is shown.
 #[derive(Default)]
 pub struct Telemetry(Mutex<BTreeMap<Name, (Instant, api::MeasureRequest)>>);
 
@@ -18,7 +19,7 @@ impl Telemetry {
         self.0.lock().expect("a panic stops the process")
     }
 
-    pub fn put(&self, node: Name, measured: api::MeasureRequest) -> Result<(), Invalid> {
+    pub fn put(&self, node: Name, measured: api::MeasureRequest, gap: Duration) -> Result<(), Invalid> {
         within("the number of GPUs", measured.gpus.len(), 0, limits::GPUS_PER_NODE as usize)?;
         within("the number of attempts", measured.attempts.len(), 0, 2 * limits::JOBS_PER_NODE)?;
         for uuid in measured.gpus.keys() {
@@ -28,17 +29,23 @@ impl Telemetry {
             within("utilization", usage.utilization(), 0.0, 1.0)?;
             within("used_mib", usage.used_mib(), 0, limits::GPU_MEMORY.0 * u64::from(limits::GPUS_PER_NODE))?;
         }
-        self.lock().insert(node, (Instant::now(), measured));
+        self.lock().insert(node, (Instant::now() + FRESH + 2 * gap, measured));
         Ok(())
     }
 
     /// Each node's that is fresh. Agents wait meanwhile.
     pub fn each(&self, mut look: impl FnMut(&api::MeasureRequest)) {
-        self.lock().values().filter(|(at, _)| at.elapsed() < FRESH).for_each(|(_, measured)| look(measured));
+        self.lock()
+            .values()
+            .filter(|(until, _)| Instant::now() < *until)
+            .for_each(|(_, measured)| look(measured));
     }
 
     pub fn of<T>(&self, node: &str, look: impl FnOnce(&api::MeasureRequest) -> Option<T>) -> Option<T> {
-        self.lock().get(node).filter(|(at, _)| at.elapsed() < FRESH).and_then(|(_, measured)| look(measured))
+        self.lock()
+            .get(node)
+            .filter(|(until, _)| Instant::now() < *until)
+            .and_then(|(_, measured)| look(measured))
     }
 
     pub fn add_to_node(&self, node: &mut api::Node) {

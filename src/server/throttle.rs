@@ -9,7 +9,7 @@ use tokio::time::Instant;
 
 use super::rules::Load;
 use crate::metrics::METRICS;
-use crate::model::Name;
+use crate::model::{Name, limits};
 
 /// The calls of this long may come at once.
 const BURST: Duration = Duration::from_secs(1);
@@ -42,12 +42,13 @@ impl Throttle {
     }
 
     /// Returns once it is the call's turn, or with why it gets none.
-    pub async fn pace(&self, user: &Name, load: Load, per_second: u32) -> Result<(), String> {
+    pub async fn pace(&self, user: &Name, load: Load, per_second: u32) -> tonic::Result<()> {
         let one = Duration::from_secs(1) / per_second;
         let (lane, cost) = match load {
             Load::Light | Load::Waiting => (0, one),
             Load::Heavy => (0, one * HEAVY),
             Load::Renewal => (1, one / RENEWALS),
+            Load::Bundle => return Ok(()),
         };
         let wait = self.with(user, |usage| {
             let (paid_at, now) = (&mut usage.paid_at[lane], Instant::now());
@@ -63,9 +64,10 @@ impl Throttle {
         }
         match wait <= PATIENCE {
             true => Ok(()),
-            false => {
-                Err(format!("{user} makes more than {per_second} calls a second (max_calls in the policy)"))
-            }
+            false => Err(crate::wire::come_back_after(
+                (wait - PATIENCE).min(limits::RETRY_AFTER.into()),
+                format!("{user} makes more than {per_second} calls a second (max_calls in the policy)"),
+            )),
         }
     }
 

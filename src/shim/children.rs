@@ -43,11 +43,14 @@ impl Exit {
 }
 
 impl Children {
-    /// `on_change` is called after an awaited child, or the last of all, has been collected.
-    pub fn collect(on_change: impl Fn() + Send + 'static) -> io::Result<Arc<Children>> {
+    pub fn adopt_orphans() -> io::Result<Arc<Children>> {
         nix::sys::prctl::set_child_subreaper(true)?;
-        let children = Arc::<Children>::default();
-        let shared = children.clone();
+        Ok(Arc::default())
+    }
+
+    /// From now on. `on_change` is called after an awaited child, or the last of all, has been collected.
+    pub fn collect(self: &Arc<Self>, on_change: impl Fn() + Send + 'static) -> io::Result<()> {
+        let shared = self.clone();
         std::thread::Builder::new().spawn(move || {
             loop {
                 if shared.collect_one() {
@@ -56,7 +59,7 @@ impl Children {
                 }
             }
         })?;
-        Ok(children)
+        Ok(())
     }
 
     fn collect_one(&self) -> bool {
@@ -80,9 +83,15 @@ impl Children {
 
     /// `prepare` runs while no other child can be started, and what it returns is dropped before one can.
     pub fn spawn<T>(&self, mut command: Command, prepare: impl FnOnce() -> io::Result<T>) -> io::Result<Pid> {
+        self.start(|| {
+            let _prepared = prepare()?;
+            Ok(Pid::from_raw(command.spawn()?.id() as i32))
+        })
+    }
+
+    pub fn start(&self, start: impl FnOnce() -> io::Result<Pid>) -> io::Result<Pid> {
         let mut state = lock(&self.state);
-        let _prepared = prepare()?;
-        let pid = Pid::from_raw(command.spawn()?.id() as i32);
+        let pid = start()?;
         state.exits.insert(pid, None);
         (state.started, state.has_any) = (state.started + 1, true);
         self.changed.notify_all();

@@ -3,9 +3,9 @@
 //! The runtime's own command runs as the job's account, so a job can do nothing through it that the
 //! account could not do by itself.
 
+use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
 use std::time::Duration;
 
 use nix::libc;
@@ -215,8 +215,8 @@ impl Container {
 
     /// Whether the runtime succeeded, and what it printed.
     fn ask(&self, children: &Children, account: &Account, arguments: Vec<String>) -> Option<(bool, String)> {
-        let (reader, writer) = std::io::pipe().ok()?;
-        let stdio = [Stdio::null(), writer.try_clone().ok()?.into(), writer.into()];
+        let (reader, writer) = super::process::pipe().ok()?;
+        let stdio = [File::open("/dev/null").ok()?, writer.try_clone().ok()?, writer];
         let (pid, _line) = self.entry(account, arguments).spawn(children, stdio).ok()?;
         let Some(exit) = children.take_exit(pid, PATIENCE) else {
             tree::signal(pid, libc::SIGKILL);

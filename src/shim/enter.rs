@@ -3,24 +3,25 @@
 //! job's rights, and if that hangs, the shim does not.
 
 use std::convert::Infallible;
-use std::fs;
+use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::fd::{AsRawFd, FromRawFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use nix::libc;
 use nix::sys::signal::SigSet;
 use nix::sys::stat::{Mode, umask};
-use nix::unistd::Pid;
+use nix::unistd::{Pid, dup2_stderr, dup2_stdin, dup2_stdout};
 use serde::{Deserialize, Serialize};
 
 use super::Variable;
 use super::account::Account;
 use super::children::Children;
+use super::fork::{close_others, fork};
 use super::record::{Blame, Ending};
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -42,7 +43,7 @@ impl Entry {
     pub(super) fn spawn(
         &self,
         children: &Children,
-        [stdin, stdout, stderr]: [Stdio; 3],
+        [stdin, stdout, stderr]: [File; 3],
     ) -> io::Result<(Pid, Line)> {
         let (mut ours, theirs) = UnixStream::pair()?;
         let mut command = crate::config::own_program("enter");
@@ -51,6 +52,28 @@ impl Entry {
             .spawn(command, || Ok(fcntl(&theirs, FcntlArg::F_SETFD(FdFlag::empty())).map(|_| theirs)?))?;
         let _killed_already = ours.write_all((serde_json::to_string(self)? + "\n").as_bytes());
         Ok((pid, Line(ours)))
+    }
+
+    /// The same, without loading this program again.
+    ///
+    /// # Safety
+    ///
+    /// As for [`fork`].
+    pub(super) unsafe fn fork(
+        &self,
+        children: &Children,
+        [stdin, stdout, stderr]: [File; 3],
+    ) -> io::Result<(Pid, Line)> {
+        let (ours, theirs) = UnixStream::pair()?;
+        let life = || {
+            let wired = dup2_stdin(&stdin).and(dup2_stdout(&stdout)).and(dup2_stderr(&stderr));
+            // One that hangs must not keep the record locked, nor a job reach it through /proc/self/fd.
+            let closed = wired.map_err(io::Error::from).and_then(|()| close_others(Some(theirs.as_raw_fd())));
+            let Err(failure) = closed.map_err(Ending::node_fault).and_then(|()| self.enter());
+            tell(&theirs, &failure)
+        };
+        // SAFETY: by the caller's word.
+        Ok((children.start(|| unsafe { fork(life) })?, Line(ours)))
     }
 
     fn enter(&self) -> Result<Infallible, Ending> {
@@ -68,7 +91,7 @@ impl Entry {
         let mut command = Command::new(&self.command[0]);
         command.args(&self.command[1..]).env_clear().envs(self.variables.iter().cloned());
         if let Some(path) = &self.output {
-            let file = fs::File::options().create(true).append(true).open(path);
+            let file = File::options().create(true).append(true).open(path);
             let both = file.and_then(|file| Ok((file.try_clone()?, file)));
             let (out, err) = both.map_err(|error| wrong("the output file", &path.display(), error))?;
             let _unread = writeln!(
@@ -129,6 +152,11 @@ pub fn main(descriptor: &str) -> io::Result<()> {
     let mut text = String::new();
     BufReader::new(&line).read_line(&mut text)?;
     let Err(failure) = serde_json::from_str::<Entry>(&text)?.enter();
-    (&line).write_all(&serde_json::to_vec(&failure)?)?;
-    std::process::exit(failure.code.unwrap_or(1).into())
+    std::process::exit(tell(&line, &failure).into())
+}
+
+/// Returns the code to exit with.
+fn tell(mut line: &UnixStream, failure: &Ending) -> u8 {
+    let _the_shim_has_gone = line.write_all(&serde_json::to_vec(failure).unwrap_or_default());
+    failure.code.unwrap_or(1)
 }

@@ -2,7 +2,6 @@
 
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader};
-use std::os::fd::AsFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram, UnixListener, UnixStream};
 use std::sync::mpsc::{self, Receiver, Sender};
@@ -25,23 +24,12 @@ use super::{Footprint, Order, Plan, container, lock, mps, start};
 use crate::client::now;
 use crate::model::Mib;
 
-/// The life of `gpulease shim`.
-pub fn main() -> io::Result<()> {
-    close_inherited()?;
-    let listener = UnixListener::from(io::stdin().as_fd().try_clone_to_owned()?);
-    let file = File::from(io::stdout().as_fd().try_clone_to_owned()?);
+pub fn main(listener: UnixListener, file: &File) -> io::Result<()> {
     nix::unistd::setsid()?;
     // What stops the agent must not stop its jobs.
     SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]).thread_block()?;
-    let (events, inbox) = mpsc::channel();
-    let warned = events.clone();
-    std::thread::Builder::new().spawn(move || {
-        while SigSet::from(Signal::SIGTERM).wait().is_ok() && warned.send(Event::Shutdown).is_ok() {}
-    })?;
-    let collected = events.clone();
-    let children = Children::collect(move || drop(collected.send(Event::Collected)))?;
-
-    let mut record = Record::read(&file)?;
+    let ((events, inbox), children) = (mpsc::channel(), Children::adopt_orphans()?);
+    let mut record = Record::read(file)?;
     let mut first = BufReader::new(listener.accept()?.0);
     let mut line = String::new();
     first.read_line(&mut line)?;
@@ -50,12 +38,13 @@ pub fn main() -> io::Result<()> {
             let mut footprint = plan.footprint.clone();
             footprint.container.iter_mut().for_each(|container| container.contents = None);
             record.footprint = Some(footprint);
-            record.write(&file)?;
+            record.write(file)?;
             let hold = |name: &String| UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(name)?);
             let marks: Vec<_> = plan.marks.iter().map(hold).collect();
-            (run(*plan, &children, (events, inbox), (listener, first), &file), marks)
+            (run(*plan, &children, (events, inbox), (listener, first), file)?, marks)
         }
         (Order::Sweep, Some(footprint)) => {
+            listen(&children, events)?;
             (sweep(footprint, &children, record.boot == boot_id()), Vec::new())
         }
         _ => return Err(io::Error::other("the first order does not go with the record")),
@@ -64,19 +53,16 @@ pub fn main() -> io::Result<()> {
         ending.checkpoints = footprint.checkpoints();
         let _absent = fs::remove_dir_all(&footprint.files);
     }
-    Record { ending: Some(ending), ..record }.write(&file)
+    Record { ending: Some(ending), ..record }.write(file)
 }
 
-/// What the agent was left open by whoever started it is not for jobs.
-fn close_inherited() -> io::Result<()> {
-    let open = fs::read_dir("/proc/self/fd")?
-        .filter_map(|item| item.ok()?.file_name().to_str()?.parse::<i32>().ok());
-    // The list is read to its end first, and one of these was its own.
-    open.filter(|&number| number > 2)
-        .collect::<Vec<_>>()
-        .into_iter()
-        .for_each(|number| _ = nix::unistd::close(number));
-    Ok(())
+/// For exits and for a shutdown. These are the first threads, so that the job's command can be forked before.
+fn listen(children: &Arc<Children>, events: Sender<Event>) -> io::Result<()> {
+    let warned = events.clone();
+    std::thread::Builder::new().spawn(move || {
+        while SigSet::from(Signal::SIGTERM).wait().is_ok() && warned.send(Event::Shutdown).is_ok() {}
+    })?;
+    children.collect(move || drop(events.send(Event::Collected)))
 }
 
 fn sweep(footprint: &Footprint, children: &Children, is_same_boot: bool) -> Ending {
@@ -126,13 +112,14 @@ fn run(
     (events, inbox): (Sender<Event>, Receiver<Event>),
     (listener, first): (UnixListener, BufReader<UnixStream>),
     record: &File,
-) -> Ending {
-    let footprint = plan.footprint.clone();
-    let job = match begin(plan, children, events) {
+) -> io::Result<Ending> {
+    let (footprint, begun) = (plan.footprint.clone(), begin(plan, children, events.clone()));
+    listen(children, events)?;
+    let job = match begun {
         Ok(job) => job,
         Err(ending) => {
             clear(&footprint, children, false, Vec::new);
-            return ending;
+            return Ok(ending);
         }
     };
     let accepted =
@@ -162,7 +149,7 @@ fn run(
     }
     clear(&footprint, children, !has_no_container, Vec::new);
     job.own.drain();
-    conclude(&job, &watch, exit, was_out_of_memory)
+    Ok(conclude(&job, &watch, exit, was_out_of_memory))
 }
 
 fn begin(plan: Plan, children: &Arc<Children>, events: Sender<Event>) -> Result<Arc<Running>, Ending> {
@@ -176,7 +163,9 @@ fn begin(plan: Plan, children: &Arc<Children>, events: Sender<Event>) -> Result<
     let log = Writer::new(".".as_ref(), 0, plan.log_bytes);
     let streams =
         Streams { log, has_input: plan.has_input, terminal: plan.terminal, is_attached: plan.is_attached };
-    let own = Process::spawn(entry, streams, children).map_err(Ending::node_fault)?;
+    // SAFETY: no thread has been started yet.
+    let own = Process::spawn(entry, streams, |entry, stdio| unsafe { entry.fork(children, stdio) });
+    let own = own.map_err(Ending::node_fault)?;
     let (children, execs) = (children.clone(), Mutex::new(Some(Default::default())));
     Ok(Arc::new(Running { plan, account, children, own, events, execs, signal_keys: Mutex::default() }))
 }

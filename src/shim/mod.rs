@@ -1,8 +1,8 @@
 //! The supervisor of one attempt on one node. It owns the job's processes, cgroup, output and
 //! deadlines, and outlives its agent.
 //!
-//! It runs in the attempt's directory. Its stdin is a listening socket, on which it takes orders as
-//! lines of JSON, and its stdout is the attempt's record, already locked: the lock, and not a pid,
+//! It runs in the attempt's directory. It is given a listening socket, on which it takes orders as
+//! lines of JSON, and the attempt's record, already locked: the lock, and not a pid,
 //! shows that it is alive. A newer agent must be able to talk to an older shim, so orders and
 //! records are only ever added to.
 //!
@@ -15,10 +15,12 @@ mod children;
 pub mod container;
 mod device_filter;
 pub mod enter;
+mod fork;
 mod life;
 pub mod log;
 pub mod members;
 pub mod mps;
+pub mod nursery;
 mod orders;
 mod process;
 pub mod record;
@@ -30,8 +32,6 @@ use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard};
 
 use serde::{Deserialize, Serialize};
-
-pub use life::main;
 
 use crate::device::mps::Daemon;
 use crate::model::Span;

@@ -107,7 +107,8 @@ impl Running {
         let entry = start::entry(&self.plan, &self.account, command, terminal.is_some(), true)?;
         let log = Writer::new(".".as_ref(), number, EXEC_LOG_BYTES);
         let streams = Streams { log, has_input: true, terminal, is_attached: true };
-        let process = Process::spawn(entry, streams, &self.children).map_err(|error| error.to_string())?;
+        let process = Process::spawn(entry, streams, |entry, stdio| entry.spawn(&self.children, stdio));
+        let process = process.map_err(|error| error.to_string())?;
         execs.insert(number, process.clone());
         let children = self.children.clone();
         let finish = move || {

@@ -3,7 +3,6 @@
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::process::Stdio;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
@@ -12,7 +11,6 @@ use nix::libc;
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::unistd::Pid;
 
-use super::children::Children;
 use super::enter::{Entry, Line};
 use super::log::{FRAME_BYTES, Writer};
 use super::{Reply, Size, lock};
@@ -58,7 +56,7 @@ pub struct Streams {
     pub is_attached: bool,
 }
 
-fn pipe() -> io::Result<(File, File)> {
+pub fn pipe() -> io::Result<(File, File)> {
     io::pipe().map(|(reader, writer)| (OwnedFd::from(reader).into(), OwnedFd::from(writer).into()))
 }
 
@@ -80,11 +78,15 @@ fn resize(terminal: &File, (ws_row, ws_col): Size) {
 }
 
 impl Process {
-    pub fn spawn(mut entry: Entry, streams: Streams, children: &Children) -> io::Result<Arc<Process>> {
-        let (stdio, input, sources, terminal): ([Stdio; 3], _, _, _) = if let Some(size) = streams.terminal {
+    pub fn spawn(
+        mut entry: Entry,
+        streams: Streams,
+        start: impl FnOnce(&Entry, [File; 3]) -> io::Result<(Pid, Line)>,
+    ) -> io::Result<Arc<Process>> {
+        let (stdio, input, sources, terminal) = if let Some(size) = streams.terminal {
             let (ours, theirs) = open_terminal(entry.account.uid)?;
             resize(&ours, size);
-            let stdio = [theirs.try_clone()?.into(), theirs.try_clone()?.into(), theirs.into()];
+            let stdio = [theirs.try_clone()?, theirs.try_clone()?, theirs];
             (stdio, Some(ours.try_clone()?), vec![(false, ours.try_clone()?)], Some(ours))
         } else {
             let (stdin, out, err) = (streams.has_input.then(pipe).transpose()?.unzip(), pipe()?, pipe()?);
@@ -92,12 +94,12 @@ impl Process {
             for end in [&out.1, &err.1].into_iter().chain(&stdin.0) {
                 std::os::unix::fs::fchown(end, Some(entry.account.uid), None)?;
             }
-            let stdio = [stdin.0.map_or(Stdio::null(), Stdio::from), out.1.into(), err.1.into()];
+            let stdio = [stdin.0.map_or_else(|| File::open("/dev/null"), Ok)?, out.1, err.1];
             (stdio, stdin.1, vec![(false, out.0), (true, err.0)], None)
         };
         input.iter().try_for_each(|file| fcntl(file, FcntlArg::F_SETFL(OFlag::O_NONBLOCK)).map(drop))?;
         entry.has_terminal = terminal.is_some();
-        let (pid, line) = entry.spawn(children, stdio)?;
+        let (pid, line) = start(&entry, stdio)?;
         let output = Mutex::new(Output {
             log: streams.log,
             acknowledged: streams.is_attached.then_some(0),

@@ -3,7 +3,7 @@
 use crate::leader::{self, Call, Reply};
 use crate::ledger::Ledger;
 use crate::model::{
-    Ask, Caller, Command, GpuNeed, Invalid, Node, Ppm, RefusalKind, Request, Role, Slice, Span, limits,
+    Ask, Caller, Command, GpuNeed, Invalid, Node, Ppm, RefusalKind, Request, Slice, Span, limits,
 };
 use crate::schedule::Planner;
 
@@ -83,7 +83,7 @@ impl Fleet {
     pub fn pack(&self, requests: &[&Request]) -> Result<Packing, String> {
         let (mut planner, mut packing) = (Planner::new(Ledger::default()), Packing::default());
         in_batch(&mut planner, |planner| planner.decide(Command::PutNodes(self.nodes.clone())))?;
-        let caller = Caller { user: "admin".into(), role: Role::Admin };
+        let caller = Caller::admin();
         for &request in requests {
             let ask = Ask { request: Request { priority: 0, ..request.clone() }, wait: false, key: None };
             let answer = match in_batch(&mut planner, |it| leader::answer(it, &caller, Call::Acquire(ask)))? {

@@ -81,6 +81,7 @@ pub fn heard_to(heard: Heard) -> api::ReportResponse {
         renewed: heard.renewed,
         objection: heard.objection,
         is_closed: heard.is_closed,
+        ..Default::default()
     }
 }
 

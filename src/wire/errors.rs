@@ -1,6 +1,7 @@
 //! Refusals and failures as gRPC statuses.
 
 use std::error::Error;
+use std::time::Duration;
 
 use tonic::metadata::MetadataValue;
 use tonic::{Code, Status};
@@ -12,6 +13,8 @@ use crate::model::{Invalid, Refusal, RefusalKind};
 const REFUSAL_HEADER: &str = "gpulease-refusal";
 /// Is `none` on an UNAVAILABLE that is known to have changed nothing.
 const EFFECT_HEADER: &str = "gpulease-effect";
+/// In milliseconds. gRPC's own retries obey it too.
+const RETRY_HEADER: &str = "grpc-retry-pushback-ms";
 /// The leader's address, on a response that a follower passed on.
 pub const LEADER_HEADER: &str = "gpulease-leader";
 /// The addresses of those that vote, joined by commas, once they are no longer the first ones.
@@ -101,6 +104,48 @@ pub fn unavailable(message: impl Into<String>) -> Status {
     let mut status = Status::unavailable(message);
     status.metadata_mut().insert(EFFECT_HEADER, MetadataValue::from_static("none"));
     status
+}
+
+/// The same, for a call that another coordinator or a sooner try would not help.
+pub fn come_back_after(wait: Duration, message: impl Into<String>) -> Status {
+    let mut status = unavailable(message);
+    status.metadata_mut().insert(RETRY_HEADER, (wait.as_millis() as u64).max(1).into());
+    status
+}
+
+/// No longer says that nothing was changed.
+pub fn in_doubt(mut status: Status) -> Status {
+    status.metadata_mut().remove(EFFECT_HEADER);
+    status
+}
+
+pub fn retry_after(status: &Status) -> Option<Duration> {
+    status.metadata().get(RETRY_HEADER)?.to_str().ok()?.parse().ok().map(Duration::from_millis)
+}
+
+impl From<Status> for api::BundledAnswer {
+    fn from(status: Status) -> api::BundledAnswer {
+        let refusal = refusal_in(&status).map(api::Refusal::from);
+        let unavailable = refusal.is_none().then(|| api::Unavailable {
+            message: status.message().into(),
+            may_have_taken_effect: !is_unapplied(&status),
+            retry_after_ms: retry_after(&status).map(|wait| wait.as_millis() as u64),
+        });
+        api::BundledAnswer { lease: None, refusal, unavailable }
+    }
+}
+
+/// As the call would have been answered by itself.
+pub fn unbundled(answer: api::BundledAnswer) -> Result<Option<api::Lease>, Status> {
+    match (answer.refusal, answer.unavailable) {
+        (Some(refusal), _) => Err(Refusal::from(refusal).into()),
+        (_, Some(it)) => Err(match (it.may_have_taken_effect, it.retry_after_ms) {
+            (true, _) => Status::unavailable(it.message),
+            (false, Some(ms)) => come_back_after(Duration::from_millis(ms), it.message),
+            (false, None) => unavailable(it.message),
+        }),
+        (None, None) => Ok(answer.lease),
+    }
 }
 
 /// Whether the failed call is known to have changed nothing.

@@ -133,7 +133,7 @@ pub fn gpu(node: &api::Node, gpu: &api::Gpu) -> Value {
     })
 }
 
-pub fn idle_gpus(node: &api::Node) -> usize {
+pub fn free_gpus(node: &api::Node) -> usize {
     let is_idle = |gpu: &&api::Gpu| gpu.leases.is_empty() && gpu.free_mib + gpu.outside_mib >= gpu.memory_mib;
     node.gpus.iter().filter(|gpu| gpu.out_of_service.is_none()).filter(is_idle).count()
 }
@@ -152,7 +152,7 @@ pub fn node(node: &api::Node) -> Value {
     };
     let (host, modes) = (node.host.clone().unwrap_or_default(), node.gpus.iter().map(|gpu| &gpu.mode));
     json!({
-        "name": node.name, "gpus": node.gpus.len(), "free_gpus": idle_gpus(node),
+        "name": node.name, "gpus": node.gpus.len(), "free_gpus": free_gpus(node),
         "cpus": cpus(node.cpu_milli), "free_cpus": cpus(node.free_cpu_milli), "memory_mib": node.memory_mib,
         "free_memory_mib": node.free_memory_mib, "leases": node.leases, "simulated": node.simulated,
         "state": node.state, "problem": node.problem, "agent": node.host.is_some(),

@@ -61,7 +61,8 @@ fn an_unknown_token_gets_nothing_and_secrets_are_not_stored() {
     }
     assert_eq!(cluster.json("ls --all"), json!([]));
     let home = cluster.dir().join(format!("coordinator-{}", cluster.leader()));
-    let stored = std::fs::read(home.join("data/log/db")).unwrap();
+    let stored =
+        crate::harness::eventually("it has a journal", || std::fs::read(home.join("data/journal")).ok());
     let is_stored = |text: &str| stored.windows(text.len()).any(|window| window == text.as_bytes());
     assert!(is_stored("sim-1") && !secrets.iter().any(|secret| is_stored(secret)));
 }
@@ -92,15 +93,17 @@ async fn only_tls_is_spoken_and_only_coordinators_are_peers() {
         PeerClient::new(endpoint.connect_lazy()).describe(DescribeRequest {}).await
     };
     let (_, own) = CoordinatorConfig::load_certs(&cluster.dir().join("coordinator-1")).unwrap();
-    assert!(describe(tls::peer_endpoint(address, ca, &own, 1).unwrap()).await.is_ok());
+    assert!(describe(tls::peer_endpoint(address, ca, &own, &tls::member_name(1)).unwrap()).await.is_ok());
     assert!(
-        describe(tls::peer_endpoint(address, ca, &own, 2).unwrap()).await.is_err(),
+        describe(tls::peer_endpoint(address, ca, &own, &tls::member_name(2)).unwrap()).await.is_err(),
         "it is not coordinator 2"
     );
     assert!(
-        describe(tls::peer_endpoint(address, ca, &stranger.coordinator(1).unwrap(), 1).unwrap())
-            .await
-            .is_err()
+        describe(
+            tls::peer_endpoint(address, ca, &stranger.coordinator(1).unwrap(), &tls::member_name(1)).unwrap()
+        )
+        .await
+        .is_err()
     );
     assert_eq!(
         describe(tls::user_endpoint(address, ca).unwrap()).await.unwrap_err().code(),

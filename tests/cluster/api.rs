@@ -13,7 +13,7 @@ use tonic_reflection::pb::v1 as reflection;
 
 use crate::harness::{Cluster, PATIENCE};
 
-fn channel(cluster: &Cluster) -> Channel {
+pub fn channel(cluster: &Cluster) -> Channel {
     let config = cluster.config();
     tls::user_endpoint(&config.endpoints[0], &config.ca).unwrap().connect_lazy()
 }

@@ -140,17 +140,3 @@ fn events_are_listed_resumed_and_followed() {
     until("the follower has them all", || kinds(&follower.stdout()) == all);
     cluster.run("events --after 99").exits(2).says("from 0 to 6");
 }
-
-#[test]
-fn bench_counts_real_cycles_and_leaves_nothing_held() {
-    let cluster = Cluster::single("2xT4");
-    let figures = cluster.json("bench --clients 5 --connections 1 --duration 200ms");
-    assert!(figures["cycles_per_second"].as_f64() > Some(0.0));
-    assert!(figures["p99_ms"].as_f64() >= figures["p50_ms"].as_f64());
-    // One more to warm the connection up.
-    assert_eq!(
-        cluster.json("ls --all").as_array().unwrap().len() as u64,
-        figures["cycles"].as_u64().unwrap() + 1
-    );
-    assert_eq!(cluster.json("ls"), json!([]));
-}

@@ -5,6 +5,8 @@ mod agents;
 mod api;
 mod backup;
 mod bad_input;
+mod bench;
+mod bundles;
 mod checks;
 mod commands;
 mod containers;

@@ -180,6 +180,7 @@ fn nothing_of_a_new_format_is_used_until_every_member_has_been_upgraded() {
         let identity = |id| fs::read_to_string(site.file(&format!("c{id}/data/identity"))).unwrap();
         (1..=3).all(|id| identity(id).contains(&format!("format = {format}")))
     };
+    let all_have = |site: &Site, name| (1..=3).all(|id| site.file(&format!("c{id}/data/{name}")).exists());
     under_load(&mut site, |site| {
         for id in 1..=2 {
             site.restart(id, "");
@@ -190,10 +191,11 @@ fn nothing_of_a_new_format_is_used_until_every_member_has_been_upgraded() {
         novelties
             .iter()
             .for_each(|words| drop(site.run(words).exits(1).says("needs format 4").says("upgrade")));
-        assert!(is_marked(site, 3));
+        assert!(is_marked(site, 3) && all_have(site, "log") && !site.file("c1/data/journal").exists());
         site.restart(3, "");
-        until("the format has risen", || site.json("status")["format"] == 4 && is_marked(site, 4));
+        until("the format has risen", || site.json("status")["format"] == 5 && is_marked(site, 5));
+        until("the logs have moved", || all_have(site, "journal") && !site.file("c1/data/log").exists());
     });
     novelties.iter().for_each(|words| drop(site.json(words)));
-    site.run("events").says("to format 4");
+    site.run("events").says("to format 5");
 }

@@ -31,7 +31,8 @@ fn a_coordinator_whose_raft_task_dies_exits() {
     };
     let (ca, own) = CoordinatorConfig::load_certs(&local::coordinator_dir(&cluster.dir(), 1)).unwrap();
     Runtime::new().unwrap().block_on(async {
-        let channel = tls::peer_endpoint(&cluster.config().endpoints[0], &ca, &own, 1).unwrap();
+        let channel =
+            tls::peer_endpoint(&cluster.config().endpoints[0], &ca, &own, &tls::member_name(1)).unwrap();
         let mut peer = PeerClient::new(channel.connect().await.unwrap());
         if let Ok(answers) = peer.append(tokio_stream::once(append)).await {
             let _may_be_cut_off = answers.into_inner().message().await;

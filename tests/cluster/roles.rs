@@ -27,7 +27,7 @@ const TABLE: &str = "
     vuqoa      Broker/Check Broker/GetLease Broker/ListLeases Broker/ListNodes Broker/Watch Broker/GetPolicy
     vuqoa      Broker/Explain Broker/ListQueues Broker/ListUsage Broker/ListHistory /metrics /metrics/gpus
     uqoa       Broker/Acquire Broker/AcquireMany Broker/Renew Broker/Release Broker/SubmitJob Broker/Cancel
-    uqoa       Broker/Pause Broker/Resume Broker/Relay
+    uqoa       Broker/Bundle Broker/Pause Broker/Resume Broker/Relay
     oa         Broker/RemoveNode Broker/SetGpuOffline Broker/DrainNode Broker/ClearVerdict Cluster/TransferLeader
     a          Broker/ImportNodes Broker/SetPolicy Broker/PreviewPolicy Broker/CreateToken Broker/ListTokens
     a          Broker/RevokeToken Broker/ListAudit Cluster/Invite Cluster/RemoveCoordinator Cluster/Backup

@@ -74,9 +74,10 @@ fn another_clusters_data_stops_the_start_with_the_cause() {
 fn a_damaged_coordinator_stays_out_until_its_data_is_moved_away_and_then_rejoins() {
     let mut cluster = Cluster::new("--simulate 1xT4");
     cluster.json("acquire --ttl 10m");
-    cluster.stop(Signal::SIGTERM);
     let data = cluster.dir().join("coordinator-2/data");
-    fs::write(data.join("log/db"), "").unwrap();
+    until("it has a journal", || data.join("journal").exists());
+    cluster.stop(Signal::SIGTERM);
+    fs::write(data.join("journal"), "").unwrap();
     cluster.resume("");
     until("the damage is reported", || cluster.up().stderr().contains("is damaged"));
     cluster.run("check 1 --token 1").exits(0);

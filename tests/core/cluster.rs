@@ -6,6 +6,7 @@ use gpulease::model::{
     Ask, Batch, Caller, Gpu, GpuKind, GpuNeed, LeaseView, Mib, MilliCpus, Node, Priority, Proposal, Request,
     Role, SecretHash, Shape, Span, Time,
 };
+use gpulease::schedule::Standby;
 
 pub const FOUNDER: SecretHash = SecretHash([7; 32]);
 /// More batches than this at one instant mean that the scheduler is going round in circles.
@@ -14,6 +15,8 @@ const MAX_BATCHES: usize = 1_000;
 pub struct Cluster {
     pub leader: Leader<usize>,
     pub replica: Ledger,
+    /// It follows every third batch, and the next leader starts from it.
+    standby: Standby,
     /// Real time, which is also every leader's clock.
     pub now: Time,
     /// What has committed, for the test to drain.
@@ -33,7 +36,8 @@ impl Cluster {
     pub fn new() -> Cluster {
         let (replica, now) = (Ledger::default(), Time(0));
         let leader = Leader::new(replica.clone(), now);
-        let mut cluster = Cluster { leader, replica, now, commits: Vec::new(), audits: true };
+        let mut cluster =
+            Cluster { leader, replica, standby: Standby::default(), now, commits: Vec::new(), audits: true };
         cluster.replace_leader(Span(0));
         cluster
     }
@@ -43,7 +47,10 @@ impl Cluster {
         self.now = self.now + outage;
         self.replica = through_image(&self.replica);
         self.apply(&Proposal::Open { founder: FOUNDER, unix_ms: 0 });
-        self.leader = Leader::new(self.replica.clone(), self.now);
+        self.leader = Leader::from_standby(std::mem::take(&mut self.standby), self.replica.clone(), self.now);
+        if self.audits {
+            self.leader.planner().audit().unwrap();
+        }
         self.settle();
     }
 
@@ -81,6 +88,9 @@ impl Cluster {
             if self.audits && !batch.commands.is_empty() {
                 self.leader.planner().audit().unwrap();
                 assert_eq!(self.leader.planner().ledger(), &through_image(&self.replica));
+            }
+            if self.audits && batch.sequence.is_multiple_of(3) {
+                self.standby.follow(self.replica.clone());
             }
             answers.extend(self.leader.committed());
             self.commits.push(Commit { at: self.now, batch, effects, ledger: self.replica.clone() });

@@ -29,6 +29,7 @@ const ALLOWED: &[(&str, &[&str])] = &[
         ],
     ),
     ("client", &["model", "wire", "config", "input"]),
+    ("bench", &["model", "wire", "input", "config", "client"]),
     ("device", &["model", "input", "config"]),
     ("shim", &["model", "config", "client", "device"]),
     ("agent", &["model", "wire", "input", "config", "client", "device", "shim"]),

@@ -33,9 +33,9 @@ _BROKEN = (OSError, http.client.HTTPException, ValueError)
 class _Unavailable(Exception):
     """A coordinator answered, but could not serve the call."""
 
-    def __init__(self, message: str, may_have_taken_effect: bool) -> None:
+    def __init__(self, message: str, may_have_taken_effect: bool, retry_after: float = 0) -> None:
         super().__init__(message)
-        self.may_have_taken_effect = may_have_taken_effect
+        self.may_have_taken_effect, self.retry_after = may_have_taken_effect, retry_after
 
 
 def _failure(response: http.client.HTTPResponse) -> Exception:
@@ -46,7 +46,7 @@ def _failure(response: http.client.HTTPResponse) -> Exception:
         return _Unavailable(f"HTTP {response.status} without JSON; it may be too old for this package", True)
     if kind in REFUSALS or response.status < 500:
         return REFUSALS.get(kind, Refused)(message)
-    return _Unavailable(message, error.get("may_have_taken_effect", True))
+    return _Unavailable(message, error.get("may_have_taken_effect", True), error.get("retry_after_ms", 0) / 1e3)
 
 
 def _close_all(*pools: list[http.client.HTTPConnection]) -> None:
@@ -139,7 +139,7 @@ class Transport:
             headers = {"authorization": f"Bearer {self.config.token}", "content-type": "application/json"}
             if self._endpoints.generation:
                 headers["gpulease-generation"] = str(self._endpoints.generation)
-            sent, pool, connection = now(), self._idle[os.getpid(), address], None
+            sent, pool, connection, pause = now(), self._idle[os.getpid(), address], None, 0.0
             limit = max(0.001, min(patience + held_back, deadline - sent))
             try:
                 connection = _take(pool) or self._connect(address, max(0.001, min(patience, limit)))
@@ -156,7 +156,7 @@ class Transport:
                 raise
             except _Unavailable as error:
                 may_have_taken_effect |= error.may_have_taken_effect
-                cause = f"{address}: {error}"
+                cause, pause = f"{address}: {error}", error.retry_after
             except _BROKEN as error:
                 may_have_taken_effect |= connection is not None
                 # What a coordinator said tells more than that another is down, or that time ran out.
@@ -166,10 +166,11 @@ class Transport:
             finally:
                 if connection:
                     connection.close()
-            address = self._endpoints.pass_over(address)
-            if tries % len(self._endpoints.all()) == 0:
-                patience = min(patience * 2, timeout)
-            time.sleep(max(0, min(deadline - now(), 0.25, max(0.002, (now() - started) / 20))))
+            if not pause:
+                address, pause = self._endpoints.pass_over(address), min(0.25, max(0.002, (now() - started) / 20))
+                if tries % len(self._endpoints.all()) == 0:
+                    patience = min(patience * 2, timeout)
+            time.sleep(max(0, min(deadline - now(), pause)))
             if now() >= deadline:
                 break
         may_have_taken_effect &= not method.startswith(_READS)

@@ -85,7 +85,7 @@ fn lead(mut replica: Ledger, call: Option<Call>) {
         replica.apply(&Proposal::Batch(batch), &mut Effects::default()).unwrap();
         for ((), answer) in leader.committed() {
             if let Ok(Reply::Lease(view)) = answer {
-                let mut asked = view.lease.request.clone();
+                let mut asked = (*view.lease.request).clone();
                 (asked.grace, asked.shape.run_as) = (Some(view.lease.grace), None);
                 assert_eq!(wire::request_from(&wire::lease_to(view).request.unwrap()), Ok(asked));
             }

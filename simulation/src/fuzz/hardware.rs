@@ -2,9 +2,7 @@
 
 use gpulease::leader::Call;
 use gpulease::ledger::Ledger;
-use gpulease::model::{
-    Avoid, Batch, Command, GpuNeed, Lease, Member, Mib, Name, Proposal, Span, Target, Time,
-};
+use gpulease::model::{Avoid, Batch, Command, GpuNeed, Lease, Mib, Name, Part, Proposal, Span, Target, Time};
 use gpulease::wire::api::symptom::Kind;
 use gpulease::wire::{self, api};
 use prost::Message;
@@ -136,7 +134,7 @@ pub fn rare_batch(mut ledger: Ledger) -> Proposal {
         Command::Idle { lease: UNDER_MPS, node: node.clone(), is_idle: true },
         Command::Avoid { lease: job.id, avoid: avoid.clone() },
         Command::Shun { program: job.program().unwrap(), places: vec![avoid] },
-        Command::GiveUp(Member { lease: job.id, token: job.held().unwrap().token, node }),
+        Command::GiveUp(Part { lease: job.id, token: job.held().unwrap().token, node }),
     ];
     Proposal::Batch(Batch { commands, ..ledger.begin_batch(Span(0), 0) })
 }

@@ -98,12 +98,12 @@ impl Machine {
     pub fn poll(&self, ledger: &Ledger) -> Option<Message> {
         let state = ledger.node(&self.hardware.node.name)?;
         let stamp = state.session.as_ref().map(|it| it.stamp).filter(|&it| Some(it) > self.steward.seen())?;
-        let launches = ledger.at_work(state).filter_map(|(member, lease)| {
-            let want = wire::want_from(&wire::wanted_to(lease, lease.job.as_ref()?, member.token));
-            let slice = lease.slice_on(&member.node)?;
+        let launches = ledger.at_work(state).filter_map(|(part, lease)| {
+            let want = wire::want_from(&wire::wanted_to(lease, lease.job.as_ref()?, part.token));
+            let slice = lease.slice_on(&part.node)?;
             let seats = witness::seats_of(lease, [slice]);
-            let process = Process { job: lease.id, token: member.token, node: self.agent.id, seats };
-            Some((member.token, Launch { want, grace: lease.grace, process, parts: slice.gpus.clone() }))
+            let process = Process { job: lease.id, token: part.token, node: self.agent.id, seats };
+            Some((part.token, Launch { want, grace: lease.grace, process, parts: slice.gpus.clone() }))
         });
         Some(Message::Desired(stamp, launches.collect()))
     }

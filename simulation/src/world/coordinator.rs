@@ -6,6 +6,7 @@ use std::rc::Rc;
 use gpulease::leader::{Answer, Call, Leader, MAX_AHEAD};
 use gpulease::ledger::Violation;
 use gpulease::model::{Caller, Proposal};
+use gpulease::schedule::Standby;
 
 use super::client::{self, Ticket};
 use super::clock::Clock;
@@ -18,6 +19,8 @@ use crate::{Rng, witness};
 const PROMPT: u64 = 4 * LATENCY.end;
 /// From one coordinator to the next, so that an election can set the calendar back.
 const WALL_SKEW_MS: u64 = 300;
+/// A follower brings its standby up to date after so many entries.
+const FOLLOW_EVERY: usize = 16;
 
 #[derive(Clone)]
 pub enum Input {
@@ -55,6 +58,7 @@ pub struct Coordinator {
     clock: Clock,
     pub replica: Replica,
     role: Role,
+    standby: Standby,
     /// The last that it has heard of.
     term: u64,
     timer: u64,
@@ -73,6 +77,7 @@ impl Coordinator {
             clock: Clock::random(rng),
             replica: Replica::default(),
             role: Role::Follower,
+            standby: Standby::default(),
             term: 0,
             timer: 0,
             last_write: 0,
@@ -99,7 +104,7 @@ impl Coordinator {
     pub fn crash(&mut self, until: u64, stage: &mut Stage) {
         self.audit(stage);
         (self.role, self.down_until) = (Role::Follower, self.down_until.max(until));
-        self.clock = Clock::random(&mut stage.rng);
+        (self.clock, self.standby) = (Clock::random(&mut stage.rng), Standby::default());
         if stage.rng.percent(50) {
             self.replica.save(stage);
         }
@@ -161,7 +166,8 @@ impl Coordinator {
         let (is_ours, ledger) = (self.role.awaits(entry.id), &self.replica.ledger);
         match (&mut self.role, result) {
             (Role::Opening { .. }, Ok(epoch)) if is_ours => {
-                let leader = Box::new(Leader::new(ledger.clone(), self.clock.read(stage.now())));
+                let (standby, now) = (std::mem::take(&mut self.standby), self.clock.read(stage.now()));
+                let leader = Box::new(Leader::from_standby(standby, ledger.clone(), now));
                 self.role = Role::Leading { epoch, leader, writes: VecDeque::new() };
             }
             (Role::Leading { leader, writes, .. }, Ok(_)) if writes.front() == Some(&entry.id) => {
@@ -169,6 +175,9 @@ impl Coordinator {
                 leader.committed().into_iter().for_each(|(ticket, given)| answer(ticket, Some(given), stage));
             }
             (Role::Leading { epoch, .. }, _) if is_ours || *epoch != ledger.epoch() => self.open(stage),
+            (Role::Follower, _) if self.replica.applied.is_multiple_of(FOLLOW_EVERY) => {
+                self.standby.follow(ledger.clone())
+            }
             _ => {}
         }
     }

@@ -130,7 +130,7 @@ fn for_agent(piece: &Piece) -> String {
 
 fn for_shell(piece: &Piece) -> String {
     match piece {
-        Piece::Text(text) => format!("'{}'", text.replace('\'', r"'\''")),
+        Piece::Text(text) => crate::input::shell_quoted(text),
         Piece::Mark('j') => "$GPULEASE_ID".into(),
         Piece::Mark('A') => "${GPULEASE_ARRAY_ID:-$GPULEASE_ID}".into(),
         Piece::Mark('a') => "${GPULEASE_ARRAY_INDEX:-0}".into(),

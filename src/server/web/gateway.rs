@@ -21,7 +21,7 @@ use tonic::service::Routes;
 use tonic::{Result, Status, Streaming};
 
 use crate::model::{Caller, Name, Refusal, RefusalKind, Role, limits};
-use crate::server::broker::aside;
+use crate::server::answers::aside;
 use crate::server::rules;
 use crate::wire::{self, GENERATION_HEADER, LEADER_HEADER, MEMBERS_HEADER, Verbatim, api};
 
@@ -148,11 +148,14 @@ fn error_of(status: &Status) -> (StatusCode, String) {
         Some(RefusalKind::NeverFits) => StatusCode::UNPROCESSABLE_ENTITY,
         None => StatusCode::SERVICE_UNAVAILABLE,
     };
-    let error = json!({
+    let mut error = json!({
         "kind": refusal.as_ref().map_or("unavailable", |it| it.kind.as_str()),
         "message": refusal.as_ref().map_or(status.message(), |it| &it.message),
         "may_have_taken_effect": refusal.is_none() && !wire::is_unapplied(status),
     });
+    if let Some(wait) = wire::retry_after(status) {
+        error["retry_after_ms"] = json!(wait.as_millis());
+    }
     (code, format!("{}\n", json!({ "error": error })))
 }
 
@@ -168,7 +171,9 @@ fn respond(metadata: &MetadataMap, kind: &'static str, body: impl Into<Body>) ->
 
 fn failure(status: &Status) -> Response {
     let (code, line) = error_of(status);
-    (code, respond(status.metadata(), "application/json", line)).into_response()
+    let wait = wire::retry_after(status)
+        .map(|wait| [(header::RETRY_AFTER, wait.as_millis().div_ceil(1_000).to_string())]);
+    (code, wait, respond(status.metadata(), "application/json", line)).into_response()
 }
 
 impl Gateway {

@@ -58,7 +58,9 @@ impl Coordinator {
                     _ => (StatusCode::UNAUTHORIZED, refusal.message),
                 },
             )?;
-        self.pace(&caller, Load::Heavy).await.map_err(|why| (StatusCode::TOO_MANY_REQUESTS, why))
+        self.pace(&caller, Load::Heavy)
+            .await
+            .map_err(|why| (StatusCode::TOO_MANY_REQUESTS, why.message().into()))
     }
 
     async fn render(self, page: Page) -> Response {

@@ -53,7 +53,7 @@ struct Waiter {
 struct Free {
     node: Arc<Node>,
     room: Room,
-    idle_gpus: u32,
+    free_gpus: u32,
     gpus: Ppm,
 }
 
@@ -68,7 +68,7 @@ struct Reservation {
 
 impl Free {
     fn new(node: Arc<Node>) -> Free {
-        let mut free = Free { room: Room::of(&node), node, idle_gpus: 0, gpus: Ppm(0) };
+        let mut free = Free { room: Room::of(&node), node, free_gpus: 0, gpus: Ppm(0) };
         free.change(|_, _| ());
         free
     }
@@ -77,12 +77,12 @@ impl Free {
         change(&mut self.room, &self.node);
         let gpus = self.node.gpus.iter().zip(&self.room.gpu_units);
         let parts = gpus.map(|(gpu, &left)| left as u64 / gpu.kind.memory.0);
-        self.idle_gpus = parts.clone().filter(|&part| part == Ppm::WHOLE.0).count() as u32;
+        self.free_gpus = parts.clone().filter(|&part| part == Ppm::WHOLE.0).count() as u32;
         self.gpus = Ppm(parts.sum());
     }
 
     fn holds(&self, shape: &Shape) -> bool {
-        !matches!(shape.gpus, GpuNeed::Whole(wanted) if wanted > self.idle_gpus)
+        !matches!(shape.gpus, GpuNeed::Whole(wanted) if wanted > self.free_gpus)
             && self.room.can_fit(&self.node, shape)
     }
 }
@@ -118,12 +118,12 @@ impl Decider {
     pub fn observe(&mut self, ledger: &Ledger, command: &Command) {
         match command {
             Command::SubmitJobs(_) => self.enqueue(ledger, ledger.last_lease_id()),
-            Command::Finish { member, .. } if ledger.check(member.lease, member.token).is_err() => {
-                let Some(end) = self.ends.remove(&member.lease) else { return };
-                for (node, slice) in self.running.remove(&(end, member.lease)).unwrap_or_default() {
+            Command::Finish { part, .. } if ledger.check(part.lease, part.token).is_err() => {
+                let Some(end) = self.ends.remove(&part.lease) else { return };
+                for (node, slice) in self.running.remove(&(end, part.lease)).unwrap_or_default() {
                     self.free[node].change(|room, node| room.give(node, &slice));
                 }
-                self.enqueue(ledger, member.lease);
+                self.enqueue(ledger, part.lease);
             }
             Command::Blame { node, .. } => _ = self.down.insert(self.positions[node]),
             Command::Open(node) => _ = self.down.remove(&self.positions[node]),

@@ -73,7 +73,7 @@ impl Cluster {
                     self.changed.insert(*lease);
                 }
                 Command::Claim { victims, .. } => self.changed.extend(victims),
-                Command::Finish { member, .. } => _ = self.changed.insert(member.lease),
+                Command::Finish { part, .. } => _ = self.changed.insert(part.lease),
                 _ => {}
             }
             self.baseline.iter_mut().for_each(|it| it.observe(self.planner.ledger(), command));

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::cluster::Cluster;
 use super::{Baseline, Fate, Record, Run, Setup, Stint, Why};
 use crate::model::{
-    Command, Ending, EndingKind, Grant, LeaseId, Member, Outcome, Policy, Rules, Season, Slice, Span, Time,
+    Command, Ending, EndingKind, Grant, LeaseId, Outcome, Part, Policy, Rules, Season, Slice, Span, Time,
     limits,
 };
 
@@ -125,19 +125,19 @@ impl<'a> Engine<'a> {
             unreachable!("only attempts are on the agenda")
         };
         let lease = self.cluster.ledger().lease(id).expect("an attempt's lease is live").clone();
-        let mut members = attempt.grant.slices.iter().filter_map(|slice| {
-            Some(Member { lease: id, token: lease.token_on(&slice.node)?, node: slice.node.clone() })
+        let mut parts = attempt.grant.slices.iter().filter_map(|slice| {
+            Some(Part { lease: id, token: lease.token_on(&slice.node)?, node: slice.node.clone() })
         });
         let is_done = !attempt.is_broken && attempt.saved + *left <= now;
         if is_done || attempt.stop.is_some() {
             let kind = if is_done { EndingKind::Succeeded } else { EndingKind::Failed };
             let ending = Ending { kind, code: None, message: None, was_noticed: !is_done };
-            self.cluster.apply(members.map(|member| Command::Finish { member, ending: ending.clone() }))?;
+            self.cluster.apply(parts.map(|part| Command::Finish { part, ending: ending.clone() }))?;
         } else {
             *left = Span(left.0 - (now - attempt.saved).0);
             (attempt.saved, attempt.checkpoints, self.progressed) = (now, attempt.checkpoints + 1, now);
             let count = attempt.checkpoints;
-            self.cluster.apply(members.next().map(|member| Command::Checkpointed { member, count }))?;
+            self.cluster.apply(parts.next().map(|part| Command::Checkpointed { part, count }))?;
             self.plan(id);
         }
         self.follow_ledger();
@@ -153,10 +153,10 @@ impl<'a> Engine<'a> {
                 let ledger = self.cluster.ledger();
                 let at_work = ledger.node(&name).into_iter().flat_map(|state| ledger.at_work(state));
                 let mut commands = vec![Command::Blame { node: name, problem: "it is down".into() }];
-                for (member, _) in at_work {
-                    let attempt = self.live.get_mut(&member.lease).and_then(|live| live.attempt.as_mut());
+                for (part, _) in at_work {
+                    let attempt = self.live.get_mut(&part.lease).and_then(|live| live.attempt.as_mut());
                     attempt.expect("a job at work has an attempt").is_broken = true;
-                    commands.push(Command::Finish { member, ending: Ending::lost("its node went down") });
+                    commands.push(Command::Finish { part, ending: Ending::lost("its node went down") });
                 }
                 self.cluster.apply(commands)?;
             }

@@ -139,11 +139,11 @@ impl Books {
                         (self.mode, self.on_demand) = (rest.mode, of_m.on_demand);
                         self.max_jobs = rest.max_jobs.unwrap() as usize;
                     }
-                    Command::Finish { member, .. } | Command::GiveUp(member) => {
+                    Command::Finish { part: ended, .. } | Command::GiveUp(ended) => {
                         self.held
-                            .get_mut(&member.lease)
+                            .get_mut(&ended.lease)
                             .unwrap()
-                            .retain(|part| !part.uuid.starts_with(&*member.node));
+                            .retain(|part| !part.uuid.starts_with(&*ended.node));
                     }
                     Command::Release(lease) => _ = self.held.remove(lease),
                     Command::Timeout(lease) if commit.ledger.lease(*lease).unwrap().job.is_none() => {

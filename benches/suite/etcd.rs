@@ -1,4 +1,4 @@
-//! A three-member etcd with its default timeouts and syncs, and TLS for clients and peers.
+//! A three-member etcd with its default syncs, and TLS for clients and peers.
 
 use std::process::Stdio;
 use std::sync::Arc;
@@ -6,15 +6,16 @@ use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use futures_util::future::try_join_all;
-use gpulease::cli::{Figures, measure};
+use gpulease::bench::{Figures, measure};
 use gpulease::config::{CoordinatorConfig, random_hex, tls};
 use gpulease::local::Port;
+use nix::unistd::Pid;
 use tempfile::TempDir;
 use tokio::process::{Child, Command};
 use tokio::task::JoinSet;
 
 use crate::etcd_api::Connection;
-use crate::{CONNECTIONS, Result};
+use crate::{Result, process};
 
 #[derive(Clone, Copy)]
 pub enum Work {
@@ -27,6 +28,7 @@ pub struct Etcd {
     /// For clients, and for peers.
     ports: Vec<[Port; 2]>,
     ca: String,
+    more_flags: &'static str,
     dir: TempDir,
 }
 
@@ -34,9 +36,13 @@ fn program() -> std::ffi::OsString {
     std::env::var_os("ETCD").unwrap_or("etcd".into())
 }
 
-pub fn version() -> Result<String> {
-    let output = std::process::Command::new(program()).arg("--version").output()?;
-    Ok(String::from_utf8(output.stdout)?.lines().next().unwrap_or_default().into())
+/// Says that the part is skipped if there is none.
+pub fn version() -> Option<String> {
+    let Ok(output) = std::process::Command::new(program()).arg("--version").output() else {
+        println!("Skipped: etcd was not found; install it (Debian: etcd-server) or set ETCD to its path");
+        return None;
+    };
+    String::from_utf8_lossy(&output.stdout).lines().next().map(Into::into)
 }
 
 fn url(port: &Port) -> String {
@@ -44,12 +50,11 @@ fn url(port: &Port) -> String {
 }
 
 impl Etcd {
-    pub async fn start() -> Result<Etcd> {
-        let (dir, authority) =
-            (tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?, tls::Authority::generate("etcd")?);
+    pub async fn start(more_flags: &'static str) -> Result<Etcd> {
+        let (dir, authority) = (crate::scratch()?, tls::Authority::generate("etcd")?);
         CoordinatorConfig::save_certs(dir.path(), &authority.own.cert, &authority.coordinator(1)?)?;
         let ports = (0..3).map(|_| Ok([Port::reserve(0)?, Port::reserve(0)?])).collect::<Result<_>>()?;
-        let mut etcd = Etcd { members: Vec::new(), ports, ca: authority.own.cert, dir };
+        let mut etcd = Etcd { members: Vec::new(), ports, ca: authority.own.cert, more_flags, dir };
         etcd.members = (0..3).map(|member| etcd.spawn(member)).collect::<Result<_>>()?;
         etcd.settled().await.map(|_| etcd)
     }
@@ -62,16 +67,17 @@ impl Etcd {
             "--name m{member} --initial-cluster {} --listen-client-urls {client} --advertise-client-urls {client} \
              --listen-peer-urls {peer} --initial-advertise-peer-urls {peer} --cert-file cert.pem --key-file key.pem \
              --peer-cert-file cert.pem --peer-key-file key.pem --peer-trusted-ca-file ca.pem --peer-client-cert-auth \
-             --logger zap --log-level error",
-            all.join(",")
+             --logger zap --log-level error {}",
+            all.join(","),
+            self.more_flags
         );
         let mut command = Command::new(program());
         command.args(flags.split_whitespace()).current_dir(self.dir.path()).kill_on_drop(true);
         Ok(command.stdout(Stdio::null()).stderr(Stdio::null()).spawn()?)
     }
 
-    pub fn pids(&self) -> Vec<u32> {
-        self.members.iter().filter_map(Child::id).collect()
+    pub fn pids(&self) -> Result<Vec<Pid>> {
+        self.members.iter().map(process::pid_of).collect()
     }
 
     async fn connect(&self, member: usize) -> Result<Connection> {
@@ -79,10 +85,6 @@ impl Etcd {
             tls::user_endpoint(&format!("127.0.0.1:{}", self.ports[member][0].number()), &self.ca)?;
         // etcd hangs up on a client that pings as often as ours does.
         Ok(Connection(endpoint.http2_keep_alive_interval(Duration::from_secs(3_600)).connect().await?))
-    }
-
-    pub async fn term(&self) -> Result<u64> {
-        Ok(self.connect(self.settled().await?).await?.status().await?.header.term)
     }
 
     /// The leader, once all three are up and level.
@@ -101,9 +103,15 @@ impl Etcd {
     }
 
     /// Straight to the leader, each client on a key of its own.
-    pub async fn bench(&self, work: Work, clients: u32, duration: Duration) -> Result<Figures> {
+    pub async fn bench(
+        &self,
+        work: Work,
+        clients: u32,
+        connections: u32,
+        duration: Duration,
+    ) -> Result<Figures> {
         let (leader, run) = (self.settled().await?, random_hex(4));
-        let pool = try_join_all((0..CONNECTIONS.min(clients)).map(|_| self.connect(leader))).await?;
+        let pool = try_join_all((0..connections).map(|_| self.connect(leader))).await?;
         let revisions: Arc<[AtomicI64]> = (0..clients).map(|_| 0.into()).collect();
         let cycle = move |client: u32| {
             let (etcd, key) = (pool[client as usize % pool.len()].clone(), format!("gpu/{run}/{client}"));
@@ -140,6 +148,6 @@ impl Etcd {
         let outage = killed.elapsed();
         drop(writes);
         self.members[leader] = self.spawn(leader)?;
-        self.settled().await.map(|_| outage)
+        Ok(outage)
     }
 }

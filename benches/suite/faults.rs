@@ -6,10 +6,11 @@ use std::path::Path;
 use std::process::Stdio;
 use std::time::{Duration, UNIX_EPOCH};
 
-use tokio::process::Command;
 use tokio::time::sleep;
 
-use super::{PROGRAM, Result, call, sorted};
+use crate::Result;
+use crate::cluster::Cluster;
+use crate::spread::Spread;
 
 const FAULTS: usize = 20;
 const GRACE_SECONDS: f64 = 1.0;
@@ -28,9 +29,9 @@ fn write_report(path: &Path, gpus: usize) -> Result<()> {
 }
 
 /// When the job's attempt of this number began, once it has.
-async fn start_of(dir: &Path, id: &str, attempt: usize) -> Result<f64> {
+async fn start_of(cluster: &Cluster, id: &str, attempt: usize) -> Result<f64> {
     loop {
-        let log = call(dir, &format!("logs {id}")).await?;
+        let log = cluster.call(&format!("logs {id}")).await?;
         match log.lines().filter_map(|line| line.parse().ok()).nth(attempt - 1) {
             Some(time) => return Ok(time),
             None => sleep(Duration::from_millis(200)).await,
@@ -39,53 +40,47 @@ async fn start_of(dir: &Path, id: &str, attempt: usize) -> Result<f64> {
 }
 
 async fn time(
-    dir: &Path,
+    cluster: &Cluster,
     what: &str,
     sicken: impl Fn() -> Result<()>,
     mend: impl Fn() -> Result<()>,
 ) -> Result<()> {
     let mut all = Vec::new();
     for _ in 0..FAULTS {
-        call(dir, "node drain sim-1").await?;
-        let id =
-            call(dir, &format!("submit --grace {GRACE_SECONDS}s {}", dir.join("job.sh").display())).await?;
-        start_of(dir, &id, 1).await?;
-        call(dir, "node resume sim-1").await?;
+        cluster.call("node drain sim-1").await?;
+        let id = cluster
+            .call(&format!("submit --grace {GRACE_SECONDS}s {}", cluster.path("job.sh").display()))
+            .await?;
+        start_of(cluster, &id, 1).await?;
+        cluster.call("node resume sim-1").await?;
         // Anywhere between two of the agent's looks.
         sleep(Duration::from_millis(fastrand::u64(..1_000))).await;
         let before = UNIX_EPOCH.elapsed()?.as_secs_f64();
         sicken()?;
-        all.push(start_of(dir, &id, 2).await? - before - GRACE_SECONDS);
+        all.push(start_of(cluster, &id, 2).await? - before - GRACE_SECONDS);
         mend()?;
-        call(dir, &format!("cancel {id}")).await?;
+        cluster.call(&format!("cancel {id}")).await?;
     }
-    let all = sorted(all);
-    let (median, most) = (all[FAULTS / 2] * 1e3, all[FAULTS - 1] * 1e3);
-    println!(
-        "{what} to the job running elsewhere, less its grace: p50 {median:.0} ms, most {most:.0} ms, of {FAULTS}"
-    );
+    let millis: Spread = all.iter().map(|seconds| seconds * 1e3).collect();
+    println!("{what} to the job running elsewhere, less its grace: {millis} ms, of {FAULTS}");
     Ok(())
 }
 
-pub async fn measure(dir: &Path) -> Result<()> {
-    let (report, log, policy) = (dir.join("report.xml"), dir.join("kernel.log"), dir.join("policy.toml"));
+pub async fn measure(cluster: &Cluster) -> Result<()> {
+    let (report, log, policy) =
+        (cluster.path("report.xml"), cluster.path("kernel.log"), cluster.path("policy.toml"));
     let kernel_log = File::create(&log)?;
     write_report(&report, 1)?;
-    fs::write(dir.join("job.sh"), JOB)?;
+    fs::write(cluster.path("job.sh"), JOB)?;
     fs::write(&policy, "[health]\nhold = '0s'")?;
-    call(dir, &format!("policy apply {}", policy.display())).await?;
+    cluster.call(&format!("policy apply {}", policy.display())).await?;
 
-    let mut agent = Command::new(PROGRAM);
-    agent.args(["agent", "--name", "sick", "--allow-root", "--ttl", "2s", "--dir"]).arg(dir.join("sick"));
-    agent.arg("--simulate").arg(&report).arg("--kernel-log").arg(&log);
-    let _agent = agent
-        .env("GPULEASE_CONFIG", dir.join("client.toml"))
-        .stderr(Stdio::null())
-        .kill_on_drop(true)
-        .spawn()?;
+    let mut agent = cluster.command("agent --name sick --allow-root --ttl 2s --dir");
+    agent.arg(cluster.path("sick")).arg("--simulate").arg(&report).arg("--kernel-log").arg(&log);
+    let _agent = agent.stderr(Stdio::null()).kill_on_drop(true).spawn()?;
 
-    time(dir, "An Xid", || Ok((&kernel_log).write_all(XID.as_bytes())?), || Ok(())).await?;
-    time(dir, "A GPU's vanishing", || write_report(&report, 0), || write_report(&report, 1)).await?;
-    while call(dir, "ls --json").await? != "[]" {}
+    time(cluster, "An Xid", || Ok((&kernel_log).write_all(XID.as_bytes())?), || Ok(())).await?;
+    time(cluster, "A GPU's vanishing", || write_report(&report, 0), || write_report(&report, 1)).await?;
+    while cluster.call("ls --json").await? != "[]" {}
     Ok(())
 }

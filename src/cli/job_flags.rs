@@ -12,7 +12,7 @@ use super::failure::Failure;
 use super::{jobs, output, request, signals};
 use crate::client::Client;
 use crate::input::{Batch, JobId, Source, amounts, decode, parse_after, parse_array};
-use crate::model::{Caller, Invalid, Role, limits};
+use crate::model::{Caller, Invalid, limits};
 use crate::shim::account::Account;
 use crate::shim::tree::status_field;
 use crate::wire::{self, api};
@@ -201,7 +201,7 @@ impl Args {
             batch.furnish(&mut call, &text_of("the working directory", std::env::current_dir()?)?);
         }
         batch.notes.iter().for_each(|note| output::note(format!("gpulease: {note}")));
-        wire::job_from(&Caller { user: "admin".into(), role: Role::Admin }, &call)?;
+        wire::job_from(&Caller::admin(), &call)?;
         Ok(Draft { call, after: after.into_iter().map(|(_, job)| job).collect() })
     }
 }

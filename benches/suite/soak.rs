@@ -1,5 +1,5 @@
 //! Whether memory and disk stay flat under endless churn, how long a rolling restart holds up a call, and
-//! how long a start takes after all that. `docs/benchmarks.md` has the method.
+//! how long a start takes after all that.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -12,26 +12,25 @@ use std::time::{Duration, Instant};
 use gpulease::api::Request;
 use gpulease::local::{self, Port};
 use gpulease::{Client, ClientConfig};
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
+use nix::sys::signal::Signal;
 use tokio::process::{Child, Command};
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 
-type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
+use crate::{PROGRAM, Result, cluster, process};
 
-const PROGRAM: &str = env!("CARGO_BIN_EXE_gpulease");
 const CLIENTS: usize = 512;
 const RESTARTS: usize = 30;
 const MIB: f64 = (1 << 20) as f64;
 
-struct Coordinator {
+/// Without a supervisor.
+pub struct Coordinator {
     dir: PathBuf,
     process: Child,
 }
 
 impl Coordinator {
-    fn start(dir: PathBuf) -> Result<Coordinator> {
+    pub fn start(dir: PathBuf) -> Result<Coordinator> {
         let mut command = Command::new(PROGRAM);
         command
             .args(["serve", "--exit-with-stdin", "--dir"])
@@ -42,18 +41,12 @@ impl Coordinator {
     }
 
     async fn stop(mut self, signal: Signal) -> Result<PathBuf> {
-        // Waiting would close it, and so end the process before it has handed over.
-        let _stdin = self.process.stdin.take();
-        kill(Pid::from_raw(self.process.id().ok_or("it has exited")? as i32), signal)?;
-        self.process.wait().await?;
-        Ok(self.dir)
+        process::stop(&mut self.process, signal).await.map(|()| self.dir)
     }
 
-    /// Resident memory and disk, in bytes.
-    fn size(&self) -> Option<[u64; 2]> {
-        let status = fs::read_to_string(format!("/proc/{}/status", self.process.id()?)).ok()?;
-        let kib = status.lines().find_map(|line| line.strip_prefix("VmRSS:"))?.split_whitespace().next()?;
-        Some([kib.parse::<u64>().ok()? << 10, disk(&self.dir)])
+    /// Resident memory and disk, in MiB.
+    fn size(&self) -> Result<[f64; 2]> {
+        Ok([process::mib(process::pid_of(&self.process)?, "status", "VmRSS:")?, disk(&self.dir) as f64 / MIB])
     }
 }
 
@@ -128,12 +121,12 @@ async fn soak(config: &ClientConfig, all: &[Coordinator], operations: u64) -> Re
         {
             loops.try_join_next().transpose()?.transpose()?;
             for coordinator in all.iter().filter(|_| done >= goal - operations / 20) {
-                samples.push(coordinator.size().ok_or("a coordinator has stopped")?);
+                samples.push(coordinator.size()?);
             }
             sleep(Duration::from_millis(100)).await;
         }
         let [memory, disk] = [0, 1].map(|at| {
-            let values = || samples.iter().map(|sample| sample[at] as f64 / MIB);
+            let values = || samples.iter().map(|sample| sample[at]);
             format!(
                 "{:>17.1} {:>7.1}",
                 values().sum::<f64>() / samples.len() as f64,
@@ -145,20 +138,12 @@ async fn soak(config: &ClientConfig, all: &[Coordinator], operations: u64) -> Re
     Ok(())
 }
 
-#[tokio::main(flavor = "current_thread")]
-async fn main() -> Result<()> {
-    let operations =
-        std::env::args().skip(1).find(|arg| arg != "--bench").map_or(Ok(10_000_000), |it| it.parse())?;
-    let (scratch, ports) = (
-        tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?,
-        [Port::reserve(0)?, Port::reserve(0)?, Port::reserve(0)?],
-    );
+pub async fn run(operations: u64) -> Result<()> {
+    let (scratch, ports) = (crate::scratch()?, [Port::reserve(0)?, Port::reserve(0)?, Port::reserve(0)?]);
     let config = local::create(scratch.path(), &ports.each_ref().map(Port::number))?;
     let start = |id| Coordinator::start(local::coordinator_dir(scratch.path(), id));
     let (mut all, client) = ((1..=3).map(start).collect::<Result<Vec<_>>>()?, Client::new(&config)?);
-    let nodes =
-        (1..=CLIENTS / 4).map(|number| gpulease::input::simulated_node(&format!("n{number}"), "8xH100"));
-    client.import_nodes(&nodes.collect::<std::result::Result<Vec<_>, _>>()?, false).await?;
+    cluster::import(&client, CLIENTS / 4).await?;
 
     roll(&config, &mut all).await?;
     soak(&config, &all, operations).await?;

@@ -1,0 +1,62 @@
+//! The planner's indexes, kept warm by a follower, so that a new leader need not read a million leases.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use super::{Planner, shuns};
+use crate::ledger::Ledger;
+use crate::model::Time;
+use crate::model::planted::Bug;
+
+/// A planner that has decided nothing.
+#[derive(Default)]
+pub struct Standby(Planner);
+
+impl Standby {
+    /// Takes time in proportion to what has changed since the last call.
+    pub fn follow(&mut self, ledger: Ledger) {
+        self.note_changes(ledger);
+        let planner = &mut self.0;
+        planner.free.refresh(&planner.ledger);
+        planner.tiers.refresh(&planner.ledger);
+    }
+
+    pub fn take_over(mut self, ledger: Ledger) -> Planner {
+        self.note_changes(ledger.clone());
+        let mut planner = self.0;
+        planner.alarm.set(Time::NEVER);
+        planner.drains = ledger.drains().map(|(name, _)| (Time(0), name.clone())).collect();
+        let gatherers = ledger.nodes("").flat_map(|state| ledger.gatherers(state));
+        let in_order: BTreeMap<_, _> =
+            gatherers.map(|it| ((Reverse(it.request.priority), it.id), it)).collect();
+        in_order.into_values().for_each(|lease| planner.note_gatherer(lease));
+        planner
+    }
+
+    fn note_changes(&mut self, ledger: Ledger) {
+        let planner = &mut self.0;
+        let earlier = std::mem::replace(&mut planner.ledger, ledger.clone());
+        for name in ledger.nodes_changed(&earlier) {
+            planner.capacity.put(name, ledger.node(name).map(|state| &state.node));
+            planner.touch(name);
+        }
+        if !ledger.has_rules_of(&earlier) {
+            ledger.nodes("").for_each(|state| planner.touch(&state.node.name));
+        }
+        for (before, after) in ledger.leases_changed(&earlier) {
+            for slice in before.into_iter().chain(after).flat_map(|lease| lease.slices()) {
+                planner.touch(&slice.node);
+            }
+            if let Some(before) = before {
+                planner.waiters.remove(before, None);
+                shuns::entry_of(before).map(|entry| planner.running.remove(&entry));
+            }
+            if let Some(after) = after {
+                if !Bug::ForgetWaiters.is_planted() {
+                    planner.waiters.replace(None, after);
+                }
+                planner.running.extend(shuns::entry_of(after));
+            }
+        }
+    }
+}

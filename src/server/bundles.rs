@@ -1,0 +1,56 @@
+//! The calls that clients make by the thousand: acquire, renew and release, alone or in a bundle.
+
+use futures_util::future::join_all;
+use prost::Message;
+use tonic::{Result, Status};
+
+use super::Coordinator;
+use super::rules::Load;
+use crate::leader::{Call, Reply};
+use crate::model::{Caller, Invalid, limits};
+use crate::wire::api::bundled_call::Call as Bundled;
+use crate::wire::{self, api, within};
+
+pub(super) fn renewed(reply: Reply) -> Option<api::Lease> {
+    if let Reply::Lease(view) = reply { Some(wire::renewed_to(view)) } else { None }
+}
+
+impl Coordinator {
+    pub(super) async fn answer_one(&self, caller: Caller, call: &Bundled) -> Result<Option<api::Lease>> {
+        let call = match *call {
+            Bundled::Acquire(ref call) => Call::Acquire(wire::ask_from(&caller.user, call)?),
+            Bundled::Renew(api::RenewRequest { id, token }) => Call::Renew { lease: id, token },
+            Bundled::Release(api::ReleaseRequest { id, token, force }) => {
+                return self.steer(caller, Call::Release { lease: id, token, force }).await;
+            }
+        };
+        self.change(caller, call).await.map(renewed)
+    }
+
+    pub(super) async fn answer_all(
+        &self,
+        caller: &Caller,
+        calls: &[api::BundledCall],
+    ) -> Result<Vec<api::BundledAnswer>> {
+        within("the number of calls", calls.len(), 1, limits::REQUESTS_PER_CALL)?;
+        let answer = async |call: &api::BundledCall| {
+            let call =
+                call.call.as_ref().ok_or_else(|| Invalid::new("call", "is no acquire, renew or release"))?;
+            self.pace(caller, if let Bundled::Renew(_) = call { Load::Renewal } else { Load::Light }).await?;
+            self.answer_one(caller.clone(), call).await
+        };
+        let (answering, mut bytes): (Vec<_>, _) = (calls.iter().map(answer).collect(), 0);
+        let answers = join_all(answering).await.into_iter().map(|answer| match answer {
+            // One lease can span thousands of GPUs. Making its call again gets it its answer.
+            Ok(Some(_)) if bytes > limits::PAGE_BYTES => {
+                Status::unavailable("the answers do not fit in one message").into()
+            }
+            Ok(lease) => {
+                bytes += lease.as_ref().map_or(0, Message::encoded_len);
+                api::BundledAnswer { lease, ..Default::default() }
+            }
+            Err(status) => status.into(),
+        });
+        Ok(answers.collect())
+    }
+}

@@ -1,0 +1,82 @@
+//! The process from which an agent's shims are forked. It has one thread and no state, and ends with its agent.
+
+use std::fs::File;
+use std::io::{self, IoSlice, IoSliceMut};
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::process::Stdio;
+
+use nix::sys::signal::{SigHandler, Signal, signal};
+use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg};
+use nix::unistd::{dup2_stdin, fchdir};
+
+use super::fork::{close_others, fork};
+use super::life;
+use super::record::{Ending, Record};
+
+/// The agent's end. The process is started on first use, and again if it has died or does not keep up.
+#[derive(Default)]
+pub struct Nursery(Option<UnixStream>);
+
+impl Nursery {
+    /// The `record` stays locked all the way, since its descriptor does not close.
+    pub fn start_shim(&mut self, listener: UnixListener, record: File, dir: &File) -> io::Result<()> {
+        let descriptors = [listener.as_raw_fd(), record.as_raw_fd(), dir.as_raw_fd()];
+        let send = |line: &UnixStream| {
+            let (rights, flags) =
+                ([ControlMessage::ScmRights(&descriptors)], MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL);
+            sendmsg::<()>(line.as_raw_fd(), &[IoSlice::new(&[0])], &rights, flags, None).map(drop)
+        };
+        if self.0.as_ref().is_some_and(|line| send(line).is_ok()) {
+            return Ok(());
+        }
+        let ((ours, theirs), mut command) = (UnixStream::pair()?, crate::config::own_program("shim"));
+        // A huge page or two would be most of a shim's memory.
+        command.env_clear().env("MIMALLOC_ALLOW_THP", "0").current_dir("/");
+        command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null());
+        tokio::process::Command::from(command).spawn()?;
+        Ok(send(self.0.insert(ours))?)
+    }
+}
+
+/// `None` once the agent has gone.
+fn receive() -> io::Result<Option<[OwnedFd; 3]>> {
+    let (mut byte, mut space) = ([0], nix::cmsg_space!([RawFd; 3]));
+    let mut buffers = [IoSliceMut::new(&mut byte)];
+    let message = recvmsg::<()>(0, &mut buffers, Some(&mut space), MsgFlags::MSG_CMSG_CLOEXEC)?;
+    let Some(ControlMessageOwned::ScmRights(numbers)) = message.cmsgs()?.next() else { return Ok(None) };
+    // SAFETY: the kernel has just made these, for nobody else.
+    let owned: Vec<_> = numbers.into_iter().map(|number| unsafe { OwnedFd::from_raw_fd(number) }).collect();
+    Ok(owned.try_into().ok())
+}
+
+fn on_exit_of_child(action: SigHandler) -> io::Result<()> {
+    // SAFETY: neither action that is used here runs any code.
+    Ok(unsafe { signal(Signal::SIGCHLD, action) }.map(drop)?)
+}
+
+fn become_shim(listener: &UnixListener, record: &File, dir: &OwnedFd) -> io::Result<()> {
+    nix::sys::prctl::set_name(c"gpulease-shim")?;
+    on_exit_of_child(SigHandler::SigDfl)?;
+    fchdir(dir)?;
+    // In place of the line to the agent, which must break when the nursery dies.
+    dup2_stdin(File::open("/dev/null")?)?;
+    life::main(listener.try_clone()?, record)
+}
+
+/// The life of `gpulease shim`.
+pub fn main() -> io::Result<()> {
+    // What the agent was left open by whoever started it is not for jobs.
+    close_others(None)?;
+    on_exit_of_child(SigHandler::SigIgn)?;
+    while let Some([listener, record, dir]) = receive()? {
+        let (listener, record) = (UnixListener::from(listener), File::from(record));
+        // SAFETY: this process starts no thread.
+        if let Err(error) = unsafe { fork(|| become_shim(&listener, &record, &dir).is_err().into()) }
+            && Record::read(&record)?.footprint.is_none()
+        {
+            Record { ending: Some(Ending::node_fault(error)), ..Record::blank() }.write(&record)?;
+        }
+    }
+    Ok(())
+}
