@@ -13,8 +13,8 @@ use crate::spread::Spread;
 use crate::{Args, Result, faults, plot};
 
 pub const JOBS: u32 = 1_000;
-/// Jobs that run at one time.
-pub const SLOTS: u32 = 8;
+/// Jobs that run at one time. With few, Slurm would only wait for its next round of scheduling.
+pub const SLOTS: u32 = 64;
 const STARTS: usize = 200;
 const IDLE: Duration = Duration::from_secs(30);
 

@@ -9,7 +9,7 @@ use tokio::task::JoinSet;
 
 use super::agent::{Agent, Order, Tally};
 use super::loops::{Figures, measure_cycles};
-use crate::client::{Client, Result};
+use crate::client::{Client, Error, Result};
 use crate::config::random_hex;
 use crate::input::simulated_node;
 use crate::model::{BENCH_PREFIX, Format, Refusal, RefusalKind, limits};
@@ -34,7 +34,7 @@ pub struct Fleet {
     queued: usize,
 }
 
-fn stalled(what: &str) -> crate::Error {
+fn stalled(what: &str) -> Error {
     let advice = "look for a limit in the policy with `gpulease why`";
     Refusal::new(RefusalKind::NoRoom, format!("no {what} within {} s; {advice}", PATIENCE.as_secs())).into()
 }

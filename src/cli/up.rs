@@ -1,6 +1,6 @@
 //! `up`: a cluster on this machine.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
@@ -13,12 +13,14 @@ use super::{agent, dashboard, demo, output};
 use crate::agent::Supply;
 use crate::client::Client;
 use crate::config::default_dir;
-use crate::input::{Source, parse_nodes, simulated_node};
+use crate::input::{Source, parse_nodes, simulated_node, simulated_nodes};
 use crate::local::{Exit, LocalNode, RESTART_AFTER, Site, Supervisor};
 use crate::model::{Span, count};
 use crate::wire::api;
 
 const START_TIMEOUT: Duration = Duration::from_secs(60);
+/// Each is a process on this machine.
+const MOST_AGENTS: usize = 256;
 const POLL: Duration = Duration::from_millis(20);
 
 #[derive(clap::Args)]
@@ -32,7 +34,7 @@ pub struct Args {
     /// The first coordinator's port on 127.0.0.1, which the others follow; 0 picks free ones [default: 7700]
     #[arg(long, value_name = "N")]
     port: Option<u16>,
-    /// Add a node of stand-in GPUs: 8xH100, 2x12GiB or a saved `nvidia-smi -q -x`; once for each node
+    /// Add a node of stand-in GPUs: 8xH100, 2x12GiB or a saved `nvidia-smi -q -x`; 4x8xH100 adds four
     #[arg(long, value_name = "SPEC")]
     simulate: Vec<String>,
     /// Import the nodes of a CSV file
@@ -47,17 +49,31 @@ pub struct Args {
 }
 
 impl Args {
+    /// One for each node.
+    fn specs(&self) -> Result<Vec<&str>, Failure> {
+        let mut specs = Vec::new();
+        for spec in &self.simulate {
+            let (copies, each) = if Path::new(spec).exists() { (1, &**spec) } else { simulated_nodes(spec)? };
+            specs.extend(std::iter::repeat_n(each, copies));
+        }
+        if specs.len() > MOST_AGENTS && !self.no_agent {
+            let advice = "give fewer nodes or --no-agent, or see `gpulease bench --agents`";
+            return Err(Failure::usage(format!("up starts at most {MOST_AGENTS} agents; {advice}")));
+        }
+        Ok(specs)
+    }
+
     fn inventory(&self) -> Result<Vec<api::Node>, Failure> {
         let mut nodes =
             self.nodes.as_ref().map_or(Ok(Vec::new()), |file| parse_nodes(&Source::read(file)?))?;
-        for (number, spec) in (1..).zip(&self.simulate).filter(|_| self.no_agent) {
+        for (number, spec) in (1..).zip(self.specs()?).filter(|_| self.no_agent) {
             nodes.push(simulated_node(&format!("sim-{number}"), spec)?);
         }
         Ok(nodes)
     }
 
     fn simulated(&self) -> Result<Vec<LocalNode>, Failure> {
-        let node = |(number, spec): (u32, &String)| {
+        let node = |(number, spec): (u32, &str)| {
             let name = format!("sim-{number}");
             let report = if let Supply::Probed(sources) = agent::simulated(&name, spec)? {
                 sources.report
@@ -66,10 +82,10 @@ impl Args {
             };
             Ok(LocalNode {
                 name,
-                simulate: Some(report.map_or(spec.clone(), |path| path.to_string_lossy().into())),
+                simulate: Some(report.map_or(spec.into(), |path| path.to_string_lossy().into())),
             })
         };
-        (1..).zip(&self.simulate).filter(|_| !self.no_agent).map(node).collect()
+        (1..).zip(self.specs()?).filter(|_| !self.no_agent).map(node).collect()
     }
 }
 

@@ -20,13 +20,14 @@ impl Pace {
         Pace { stagger, measure_gap }
     }
 
-    /// `interval` is that of the reports, which must not come late for this.
+    /// `interval` is that of the reports, which must not come late for this. If a large fleet gave up on
+    /// a slow leader sooner than it reports, its retries would keep the leader slow for good.
     pub fn for_report(self, client: &Client, interval: Duration) -> Client {
-        client.with_stagger(self.stagger.min(interval / 4))
+        client.paced(self.stagger.min(interval / 4), self.stagger.min(interval))
     }
 
     pub fn for_others(self, client: &Client) -> Client {
-        client.with_stagger(self.stagger)
+        client.paced(self.stagger, self.stagger)
     }
 }
 
@@ -47,5 +48,33 @@ impl Client {
 
     pub(crate) async fn measure(&self, call: api::MeasureRequest) -> Result<()> {
         rpc!(self, Kind::Read, AgentsClient<_>, measure, call).await.map(drop)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+
+    use super::*;
+    use crate::config::ClientConfig;
+    use crate::config::tls::Authority;
+
+    #[tokio::test]
+    async fn a_large_fleet_waits_for_a_slow_leader_and_does_not_call_again() {
+        // It never connects.
+        let ca = Authority::generate("test").unwrap().own.cert;
+        let config = ClientConfig::new(vec!["localhost:1".into()], "token".into(), ca);
+        let hasty = Client::new(&config).unwrap().with_timeout(Duration::from_millis(30));
+        let pace = Pace::of(&api::ReportResponse { stagger_ms: 60_000, ..Default::default() });
+        for client in [pace.for_report(&hasty, Duration::from_secs(50)), pace.for_others(&hasty)] {
+            let tries = Cell::new(0);
+            let slow = |_, _| async {
+                tries.set(tries.get() + 1);
+                tokio::time::sleep(Duration::from_millis(100)).await;
+                Ok(tonic::Response::new(()))
+            };
+            assert!(client.call(Kind::Change, (), slow).await.is_ok());
+            assert_eq!(tries.get(), 1);
+        }
     }
 }

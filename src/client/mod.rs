@@ -48,6 +48,8 @@ pub struct Client {
     timeout: Duration,
     /// A retry waits at least a random part of this.
     stagger: Duration,
+    /// No try is given up sooner than this.
+    least_patience: Duration,
 }
 
 struct Shared {
@@ -65,7 +67,8 @@ impl Client {
             format!("Bearer {}", config.token).parse().expect("checked to be printable");
         authorization.set_sensitive(true);
         let shared = Shared { endpoints: Endpoints::new(config)?, current: 0.into(), authorization };
-        Ok(Client { shared: Arc::new(shared), timeout: DEFAULT_TIMEOUT, stagger: Duration::ZERO })
+        let (stagger, least_patience) = Default::default();
+        Ok(Client { shared: Arc::new(shared), timeout: DEFAULT_TIMEOUT, stagger, least_patience })
     }
 
     /// A clone whose calls each give up after `timeout`. The default is 10 s.
@@ -74,7 +77,7 @@ impl Client {
     }
 
     /// For calls that thousands of agents would else retry at one moment.
-    pub(crate) fn with_stagger(&self, stagger: Duration) -> Client {
-        Client { stagger, ..self.clone() }
+    fn paced(&self, stagger: Duration, least_patience: Duration) -> Client {
+        Client { stagger, least_patience, timeout: self.timeout.max(least_patience), ..self.clone() }
     }
 }

@@ -48,7 +48,7 @@ impl Client {
         let started = Instant::now();
         let held_back = if let Kind::Poll(wait) = kind { wait } else { Duration::ZERO };
         let deadline = started + self.timeout + held_back;
-        let mut patience = PATIENCE.min(self.timeout / 3);
+        let mut patience = PATIENCE.min(self.timeout / 3).max(self.least_patience);
         let (mut may_have_taken_effect, mut cause) = (false, None);
         let mut at = self.shared.current.load(Relaxed);
         if let Kind::Slow(skipped) = kind {

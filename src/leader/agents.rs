@@ -78,6 +78,9 @@ fn at_work(planner: &Planner, name: &Name) -> BTreeMap<Token, (Part, u64)> {
 }
 
 fn record_attempts(planner: &mut Planner, report: &Report) -> Result<(), Refusal> {
+    if report.ended.is_empty() && report.running.iter().all(|&(_, checkpoints)| checkpoints == 0) {
+        return Ok(());
+    }
     let mut wanted = at_work(planner, &report.name);
     let running = report.running.iter().map(|&(token, count)| (token, count, None));
     let ended = report.ended.iter().map(|(token, count, ending)| (*token, *count, Some(ending)));

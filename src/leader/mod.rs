@@ -2,7 +2,7 @@
 //! every answer back until its batch has committed.
 //!
 //! Time is an argument and nothing here blocks, so tests drive it as the server does. After a
-//! doubtful write the driver drops the `Leader` and opens a new epoch from the applied ledger.
+//! doubtful write the driver retires the `Leader` and opens a new epoch from the applied ledger.
 
 mod acquire;
 mod agents;
@@ -33,6 +33,8 @@ const SESSION_TICK: Span = Span::millis(500);
 pub const MAX_AHEAD: Span = Span::secs(1);
 /// Batches in flight. While they are, calls gather into the next one.
 const PIPELINE: usize = 2;
+/// The most changes, and the most requests, in one batch. A renewal waits for the batches before it.
+const CALLS_PER_STAGE: usize = 256;
 /// In command weights: more than a full backlog of plain renewals.
 const RENEWAL_BUDGET: usize = limits::RENEWAL_BACKLOG + 1;
 
@@ -75,6 +77,11 @@ impl<T> Leader<T> {
             acquires: VecDeque::new(),
             in_flight: VecDeque::new(),
         }
+    }
+
+    /// Calls that are still in flight get no answer.
+    pub fn retire(self) -> Standby {
+        self.planner.into()
     }
 
     pub fn submit(&mut self, caller: Caller, call: Call, ticket: T) {
@@ -137,10 +144,12 @@ impl<T> Leader<T> {
                     planner.decide(Command::Recovered);
                 }
                 while planner.has_budget() && act_on_deadline(planner) {}
-                while planner.has_budget() && answer_next(planner, &mut self.changes) {}
+                for_a_stage(|| planner.has_budget() && answer_next(planner, &mut self.changes));
                 planner.refill_budget();
             }
-            while planner.serve_queue() && planner.has_budget() && answer_next(planner, &mut self.acquires) {}
+            for_a_stage(|| {
+                planner.serve_queue() && planner.has_budget() && answer_next(planner, &mut self.acquires)
+            });
         });
         self.in_flight.push_back(Flight { proposed: now, elapsed, answers });
         Some(batch)
@@ -170,6 +179,11 @@ impl<T> Leader<T> {
     pub fn planner(&mut self) -> &mut Planner {
         &mut self.planner
     }
+}
+
+/// Until `answer` has no more, or [`CALLS_PER_STAGE`] times.
+fn for_a_stage(mut answer: impl FnMut() -> bool) {
+    (0..CALLS_PER_STAGE).all(|_| answer());
 }
 
 /// Acts on the earliest deadline, and says whether one had passed.

@@ -3,39 +3,64 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tokio::sync::Mutex;
+use nix::libc;
+use tokio::sync::{Mutex, oneshot};
 
 use super::{Applied, Replica};
 
 /// Less than a caller waits before it takes the member for unreachable.
 const PATIENCE: Duration = Duration::from_secs(1);
+/// An index that was hashed longer ago would make the member seem to lag.
+const FRESH: Duration = Duration::from_secs(2);
+/// With more, hashing takes so long that it must give way to calls.
+const MANY_LEASES: usize = 100_000;
 
-/// The last applied index that was hashed, its digest, and until when no other is. The lock keeps
-/// hashing to one thread.
+#[derive(Clone)]
+struct Hashed {
+    index: u64,
+    digest: String,
+    began: Instant,
+    /// No other index is hashed before this.
+    until: Instant,
+}
+
+/// The lock keeps hashing to one thread.
 #[derive(Default)]
-pub struct Digests(Arc<Mutex<Option<(u64, String, Instant)>>>);
+pub struct Digests(Arc<Mutex<Option<Hashed>>>);
 
 impl Digests {
     /// A recent applied index, and its digest. That is empty if it is not ready in time.
     pub async fn of(&self, replica: &Replica) -> (u64, String) {
-        let hashed = tokio::time::timeout(PATIENCE, self.hash(replica)).await;
-        hashed.ok().flatten().unwrap_or_else(|| (replica.peek(Applied::index), String::new()))
+        let hashed = tokio::time::timeout(PATIENCE, self.hash(replica)).await.ok().flatten();
+        let index = replica.peek(Applied::index);
+        let recent = hashed.filter(|it| it.index == index || it.began.elapsed() < FRESH);
+        recent.map_or((index, String::new()), |it| (it.index, it.digest))
     }
 
-    async fn hash(&self, replica: &Replica) -> Option<(u64, String)> {
+    async fn hash(&self, replica: &Replica) -> Option<Hashed> {
         let mut cached = self.0.clone().lock_owned().await;
         let applied = replica.applied();
-        if let Some((index, digest, until)) = cached.clone()
-            && (index == applied.index() || Instant::now() < until)
-        {
-            return Some((index, digest));
+        if cached.as_ref().is_some_and(|it| it.index == applied.index() || Instant::now() < it.until) {
+            return cached.clone();
         }
+        let (done, hashed) = oneshot::channel();
         let hash = move || {
+            if applied.ledger.live_count() > MANY_LEASES {
+                give_way();
+            }
             let (began, digest) = (Instant::now(), applied.digest());
             // So that a script that asks without a pause takes a tenth of a core.
-            *cached = Some((applied.index(), digest.clone(), began + 10 * began.elapsed()));
-            (applied.index(), digest)
+            let until = began + 10 * began.elapsed();
+            let hashed = Hashed { index: applied.index(), digest, began, until };
+            let _late = done.send(cached.insert(hashed).clone());
         };
-        tokio::task::spawn_blocking(hash).await.ok()
+        std::thread::Builder::new().name("digest".into()).spawn(hash).ok()?;
+        hashed.await.ok()
     }
+}
+
+/// Lowers the priority of this thread for good.
+fn give_way() {
+    // SAFETY: the call takes no pointer. On Linux it bears on the calling thread alone.
+    unsafe { libc::setpriority(libc::PRIO_PROCESS, 0, 10) };
 }

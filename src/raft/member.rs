@@ -14,7 +14,7 @@ use super::digests::Digests;
 use super::journal::JOURNAL_FORMAT;
 use super::log::Log;
 use super::snapshot::SnapshotFile;
-use super::{Applied, DataDir, LogId, Peers, Raft, Replica, Vote, pb, rejoin};
+use super::{Applied, DataDir, LogId, Peers, Raft, Replica, Threads, Vote, pb, rejoin};
 use crate::config::{CoordinatorConfig, Tuning};
 use crate::history::History;
 use crate::model::Format;
@@ -70,6 +70,7 @@ impl Member {
         dir: DataDir,
         peers: Peers,
         max_format: Format,
+        threads: &Threads,
     ) -> io::Result<Member> {
         if dir.is_blank()? {
             dir.create(rejoin::safe_head(config.id, &peers).await.map_err(|error| dir.blame(error))?)?;
@@ -80,8 +81,7 @@ impl Member {
             (machine.replica.clone(), machine.file.clone(), machine.history.clone());
         let (snapshot_due, (vote, last)) = (machine.snapshot_due.clone(), log.position());
         let settings = Arc::new(raft_config(config.tuning, last >= floor)?);
-        let raft =
-            super::threads().spawn(Raft::new(config.id, settings, peers.clone(), log.clone(), machine));
+        let raft = threads.handle.spawn(Raft::new(config.id, settings, peers.clone(), log.clone(), machine));
         let raft = raft.await?.map_err(io::Error::other)?;
         if vote.is_none() && last.max(floor).is_none() {
             let members = config.members.iter().map(|member| (member.id, BasicNode::new(&member.address)));

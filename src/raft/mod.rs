@@ -21,13 +21,13 @@ mod rejoin;
 mod replica;
 mod sled_log;
 mod snapshot;
+mod threads;
 
 #[cfg(test)]
 mod tests;
 #[cfg(test)]
 mod upgrade_tests;
 
-use std::sync::LazyLock;
 use std::{fmt, io};
 
 use bytes::Bytes;
@@ -39,6 +39,7 @@ pub use peer::PeerService;
 pub use peers::{Lane, Peers};
 pub use replica::{Applied, Replica, Subject};
 pub use snapshot::decode_snapshot;
+pub use threads::Threads;
 
 use crate::ledger::Violation;
 use crate::model::{FORMAT, Format, Proposal};
@@ -100,21 +101,6 @@ impl fmt::Debug for Payload {
 
 fn invalid(problem: impl fmt::Display) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, problem.to_string())
-}
-
-/// Raft and its connections have threads of their own. On the callers' threads, a flood of calls would
-/// hold up the heartbeats, and the election that followed would bring a greater flood.
-pub fn threads() -> &'static tokio::runtime::Handle {
-    static RUNTIME: LazyLock<tokio::runtime::Runtime> = LazyLock::new(|| {
-        let mut builder = tokio::runtime::Builder::new_multi_thread();
-        builder
-            .worker_threads(2)
-            .thread_name("raft")
-            .enable_all()
-            .build()
-            .expect("two threads can be started")
-    });
-    RUNTIME.handle()
 }
 
 /// Runs work that would hold up the runtime's threads, and with them the heartbeats.

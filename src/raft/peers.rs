@@ -7,6 +7,7 @@ use std::sync::{Arc, RwLock, RwLockReadGuard};
 use tokio::runtime::Handle;
 use tonic::transport::Channel;
 
+use super::Threads;
 use super::pb::peer_client::PeerClient;
 use crate::config::tls::{self, KeyedCert};
 use crate::config::{CoordinatorConfig, Keys, Roll};
@@ -34,6 +35,7 @@ struct Book {
     ca: String,
     own: KeyedCert,
     others: BTreeMap<u64, (String, [Channel; 4])>,
+    raft_threads: Handle,
     users_threads: Handle,
 }
 
@@ -45,7 +47,7 @@ impl Book {
             endpoint.map(|it| it.connect_lazy()).map_err(|error| tls::unusable(&error))
         };
         // The other end tells Raft's own lanes by the name that they ask for.
-        let raft = || open(&tls::member_name(id), super::threads());
+        let raft = || open(&tls::member_name(id), &self.raft_threads);
         let lanes = [raft()?, raft()?, raft()?, open(tls::COORDINATOR_NAME, &self.users_threads)?];
         self.others.insert(id, (address.into(), lanes));
         Ok(())
@@ -53,12 +55,18 @@ impl Book {
 }
 
 impl Peers {
-    pub fn new(config: &CoordinatorConfig, keys: &Keys, last_known: &Roll) -> io::Result<Peers> {
+    pub fn new(
+        config: &CoordinatorConfig,
+        keys: &Keys,
+        last_known: &Roll,
+        threads: &Threads,
+    ) -> io::Result<Peers> {
         let book = Book {
             own_id: config.id,
             ca: keys.ca.clone(),
             own: keys.own.clone(),
             others: BTreeMap::new(),
+            raft_threads: threads.handle.clone(),
             users_threads: Handle::current(),
         };
         let peers = Peers(Arc::new(book.into()));

@@ -8,9 +8,16 @@ use crate::ledger::Ledger;
 use crate::model::Time;
 use crate::model::planted::Bug;
 
-/// A planner that has decided nothing.
+/// A planner that decides nothing.
 #[derive(Default)]
 pub struct Standby(Planner);
+
+impl From<Planner> for Standby {
+    /// Keeps the indexes, even of decisions that never commit, and forgets what was under way.
+    fn from(Planner { ledger, capacity, free, tiers, waiters, running, .. }: Planner) -> Standby {
+        Standby(Planner { ledger, capacity, free, tiers, waiters, running, ..Planner::default() })
+    }
+}
 
 impl Standby {
     /// Takes time in proportion to what has changed since the last call.

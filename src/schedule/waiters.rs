@@ -30,7 +30,7 @@ struct Line {
     /// Each of these has room of its own, so each is tried.
     claimants: BTreeMap<LeaseId, Arc<Lease>>,
     /// None of them ages from before this. Each grant takes its time limit off their age, so that a
-    /// long backlog that keeps moving does not come to outrank everyone. A new leader does not know it.
+    /// long backlog that keeps moving does not come to outrank everyone. Another leader does not know it.
     moved: Time,
 }
 

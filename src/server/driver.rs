@@ -30,6 +30,8 @@ use crate::wire::unavailable;
 
 /// The pause before a leader whose write failed opens a new epoch.
 const REOPEN: Duration = Duration::from_millis(10);
+/// So long it still takes calls for its own meanwhile. To send a whole fleet elsewhere costs far more.
+const REOPEN_GRACE: Duration = Duration::from_millis(500);
 /// How often a follower brings its standby up to date.
 const FOLLOW: Duration = Duration::from_millis(500);
 /// A large ledger's copy is offered to the replica after so many new leases.
@@ -96,15 +98,21 @@ impl Driver {
     pub async fn run(mut self) {
         let mut ticks = tokio::time::interval(FOLLOW);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut grace_end = Instant::now();
         loop {
             let leading = self.leading();
             let leader = self.metrics.borrow_watched().current_leader.filter(|&leader| leader != self.id);
-            self.set_route(leader.map_or(Route::Unknown, Route::Leader));
+            if leading.is_none() || Instant::now() >= grace_end {
+                self.set_route(leader.map_or(Route::Unknown, Route::Leader));
+            }
             if let Some(leading) = leading {
-                if let Some(leader) = self.open(leading).await {
+                if let Some(leader) = self.open(leading, grace_end).await {
                     self.set_route(Route::Here);
                     self.lead(leader, leading).await;
-                    self.set_route(Route::Unknown);
+                    grace_end = Instant::now() + REOPEN_GRACE;
+                    if self.leading().is_none() {
+                        continue;
+                    }
                 }
                 sleep(REOPEN).await;
                 while let Ok(submission) = self.calls.try_recv() {
@@ -172,13 +180,15 @@ impl Driver {
     }
 
     /// Starts an epoch. Once that is applied, so is every entry of earlier leaders that ever will be.
-    async fn open(&mut self, leading: LeaderId) -> Option<Leader<Ticket>> {
+    async fn open(&mut self, leading: LeaderId, grace_end: Instant) -> Option<Leader<Ticket>> {
         let format = self.member.replica.peek(|applied| applied.ledger.format());
         let mut written = self
             .propose(&Proposal::Open { founder: self.founder, unix_ms: unix_ms() }, format, leading)
             .await;
         let epoch = loop {
+            let has_grace = *self.route.borrow() == Route::Here;
             tokio::select! {
+                () = sleep_until(grace_end), if has_grace => self.set_route(Route::Unknown),
                 written = &mut written => match written {
                     Written::Applied { epoch } => break epoch,
                     Written::Never | Written::Doubtful => return None,
@@ -261,8 +271,7 @@ impl Driver {
             }
         }
         turn_away(leader.shed(), "the leader has changed");
-        // Freeing a large ledger takes longer than a heartbeat.
-        spawn_blocking(move || drop(leader));
+        self.standby = Some(spawn_blocking(move || leader.retire()));
     }
 }
 

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
@@ -38,8 +39,8 @@ fn is_rafts(stream: &TlsStream<TcpStream>) -> bool {
 }
 
 /// A socket wakes the threads that it was made on.
-fn moved_to_raft(mut stream: TlsStream<TcpStream>) -> io::Result<TlsStream<TcpStream>> {
-    let (socket, _entered) = (stream.get_mut().0, crate::raft::threads().enter());
+fn moved(mut stream: TlsStream<TcpStream>, threads: &Handle) -> io::Result<TlsStream<TcpStream>> {
+    let (socket, _entered) = (stream.get_mut().0, threads.enter());
     *socket = TcpStream::from_std(socket.as_fd().try_clone_to_owned()?.into())?;
     Ok(stream)
 }
@@ -49,6 +50,7 @@ pub(super) async fn accept(
     listener: TcpListener,
     [users, raft]: [mpsc::Sender<io::Result<TlsStream<TcpStream>>>; 2],
     plain: mpsc::Sender<io::Result<TcpStream>>,
+    raft_threads: Handle,
 ) -> Infallible {
     loop {
         let Ok((mut stream, from)) = listener.accept().await else {
@@ -57,13 +59,14 @@ pub(super) async fn accept(
         };
         let _gone = stream.set_nodelay(true);
         let acceptor = TlsAcceptor::from(coordinator.keys.borrow().server.clone());
-        let (users, raft, plain) = (users.clone(), raft.clone(), plain.clone());
+        let (users, raft, plain, threads) =
+            (users.clone(), raft.clone(), plain.clone(), raft_threads.clone());
         tokio::spawn(tokio::time::timeout(tls::CONNECT_TIMEOUT, async move {
             let mut first = [0];
             stream.peek(&mut first).await.ok()?;
             match first {
                 [HELLO] => match acceptor.accept(stream).await.ok()? {
-                    stream if is_rafts(&stream) => raft.send(Ok(moved_to_raft(stream).ok()?)).await.ok(),
+                    stream if is_rafts(&stream) => raft.send(Ok(moved(stream, &threads).ok()?)).await.ok(),
                     stream => users.send(Ok(stream)).await.ok(),
                 },
                 _ if from.ip().to_canonical().is_loopback() => plain.send(Ok(stream)).await.ok(),

@@ -49,7 +49,7 @@ use tonic::transport::Server;
 
 use crate::config::{CoordinatorConfig, Keys, tls};
 use crate::model::{Format, limits};
-use crate::raft::{DataDir, Identity, Member, PeerService, Peers};
+use crate::raft::{DataDir, Identity, Member, PeerService, Peers, Threads};
 use crate::wire;
 use crate::wire::api::agents_server::AgentsServer;
 use crate::wire::api::broker_server::BrokerServer;
@@ -115,6 +115,7 @@ pub struct Started {
     listener: TcpListener,
     hooks: Vec<webhooks::Hook>,
     hangups: Signal,
+    threads: Threads,
 }
 
 /// The threads of a coordinator.
@@ -130,8 +131,9 @@ pub async fn start(dir: &Path, max_format: Format) -> io::Result<Started> {
         config.webhooks.iter().map(|hook| webhooks::Hook::new(hook, dir)).collect::<io::Result<_>>()?;
     let data = DataDir::lock(&dir.join("data"), Identity::new(&config.cluster_id, config.id))?;
     let keys = Keys::load(dir, &config)?;
-    let peers = Peers::new(&config, &keys, &CoordinatorConfig::load_roll(dir))?;
-    let member = Arc::new(Member::start(&config, data, peers, max_format).await?);
+    let threads = Threads::for_raft()?;
+    let peers = Peers::new(&config, &keys, &CoordinatorConfig::load_roll(dir), &threads)?;
+    let member = Arc::new(Member::start(&config, data, peers, max_format, &threads).await?);
     let listener = listener::bind(config.listen)?;
     tracing::info!("coordinator {} of cluster {} listens on {}", config.id, config.cluster_id, config.listen);
 
@@ -159,6 +161,7 @@ pub async fn start(dir: &Path, max_format: Format) -> io::Result<Started> {
         })),
         hooks,
         hangups,
+        threads,
         listener,
     })
 }
@@ -217,12 +220,12 @@ impl Started {
             never = coordinator.keep_trends() => match never {},
             Err(error) = coordinator.follow_formats() => error.to_string(),
             never = certificate::keep(&coordinator, self.hangups) => match never {},
-            _ = tokio::spawn(listener::accept(coordinator.clone(), self.listener, [secured, rafts], plain)) => "listening ended".into(),
+            _ = tokio::spawn(listener::accept(coordinator.clone(), self.listener, [secured, rafts], plain, self.threads.handle.clone())) => "listening ended".into(),
             _ = tokio::spawn(self.driver.run()) => "the leader's loop has stopped".into(),
             ended = tokio::spawn(router.serve_with_incoming(ReceiverStream::new(connections))) => {
                 format!("serving ended: {ended:?}")
             }
-            ended = crate::raft::threads().spawn(rafts_router.serve_with_incoming(ReceiverStream::new(rafts_connections))) => {
+            ended = self.threads.handle.spawn(rafts_router.serve_with_incoming(ReceiverStream::new(rafts_connections))) => {
                 format!("serving ended: {ended:?}")
             }
             ended = tokio::spawn(local.serve_with_incoming(ReceiverStream::new(local_connections))) => {

@@ -53,7 +53,7 @@ fn no_lease_of_a_client_lands_on_a_simulated_agent_and_an_interrupt_removes_them
     let cluster = Cluster::single("1xT4");
     let bench = stuck_bench(&cluster);
     cluster.json("token create --user ada --write-config ada.toml");
-    assert_eq!(cluster.json("acquire --config ada.toml")["node"], "sim-1");
+    assert_eq!(cluster.json("acquire --config ada.toml")["devices"][0]["node"], "sim-1");
     cluster.run("acquire --no-wait --config ada.toml").exits(3);
     bench.signal(Signal::SIGINT);
     bench.wait().exits(130);

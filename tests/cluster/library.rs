@@ -55,6 +55,15 @@ async fn a_victim_hears_its_notice_and_the_claimant_starts_when_it_releases() {
     assert_eq!(within_patience(claimant.lost()).await, "lease 2 has ended: released");
 }
 
+#[tokio::test]
+async fn a_request_counts_in_the_queue_and_class_that_it_names() {
+    let cluster = Cluster::single("1xT4");
+    cluster.set_policy("[queues.vision]");
+    let request = Request::default().with_queue("vision").with_class("best-effort");
+    let shown = cluster.json(&format!("show {}", cluster.client().submit(request).await.unwrap().id));
+    assert_eq!((&shown["queue"], &shown["class"]), (&"vision".into(), &"best-effort".into()));
+}
+
 /// A way to the cluster that is gone once the task is aborted.
 async fn through_proxy(cluster: &Cluster) -> (Client, tokio::task::JoinHandle<()>) {
     let (listener, mut config) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), cluster.config());

@@ -49,6 +49,20 @@ fn a_cluster_is_private_stops_on_a_signal_and_resumes() {
 }
 
 #[test]
+fn a_spec_can_stand_for_several_nodes() {
+    for flags in ["", "--no-agent"] {
+        let status = Cluster::single(&format!("2x3xT4 --simulate 1xT4 {flags}")).json("status");
+        assert_eq!((&status["nodes"], &status["gpus"]), (&3.into(), &7.into()), "{flags}");
+    }
+    let scratch = tempfile::tempdir().unwrap();
+    gpulease("up --port 0 --simulate 257x1xT4 --dir")
+        .arg(scratch.path())
+        .run()
+        .exits(2)
+        .says("at most 256 agents");
+}
+
+#[test]
 fn a_coordinator_that_dies_is_restarted() {
     let cluster = Cluster::single("1xT4");
     let pid = cluster.pid(1);

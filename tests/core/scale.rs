@@ -73,6 +73,19 @@ fn a_renewal_goes_ahead_of_a_flood_of_expiries() {
     assert_eq!(cluster.replica.live_count(), 1);
 }
 
+#[test]
+fn a_flood_of_calls_makes_no_batch_long_for_a_renewal_to_wait_behind() {
+    let mut cluster = fleet(1_000);
+    cluster.commits.clear();
+    cluster.call_together("ada", vec![acquire(request(1, 0)); 2_000]);
+    let releases = (1..=2_000).map(|lease| Call::Release { lease, token: None, force: false });
+    cluster.call_together("ada", releases.collect());
+
+    // A request and its grant are two commands.
+    assert_eq!(cluster.commits.iter().map(|commit| commit.batch.commands.len()).max(), Some(2 * 256));
+    assert_eq!(cluster.replica.live_count(), 0);
+}
+
 fn keyed(n: usize, request: Request) -> Call {
     Call::Acquire(Ask { request, wait: true, key: Some(key(n)) })
 }

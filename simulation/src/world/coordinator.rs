@@ -152,16 +152,23 @@ impl Coordinator {
         }
     }
 
-    /// Drops any `Leader`, with the answers that it holds.
-    fn open(&mut self, stage: &mut Stage) {
+    /// The answers that a `Leader` holds are never given.
+    fn retire(&mut self, stage: &mut Stage) {
         self.audit(stage);
+        if let Role::Leading { leader, .. } = std::mem::replace(&mut self.role, Role::Follower) {
+            self.standby = leader.retire();
+        }
+    }
+
+    fn open(&mut self, stage: &mut Stage) {
+        self.retire(stage);
         self.role = Role::Opening { entry: self.propose(&OPEN, stage) };
     }
 
     fn applied(&mut self, entry: &Entry, result: Result<u64, Violation>, stage: &mut Stage) {
         if entry.term > self.term {
-            self.audit(stage);
-            (self.term, self.role) = (entry.term, Role::Follower);
+            self.retire(stage);
+            self.term = entry.term;
         }
         let (is_ours, ledger) = (self.role.awaits(entry.id), &self.replica.ledger);
         match (&mut self.role, result) {
