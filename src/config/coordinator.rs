@@ -50,7 +50,7 @@ pub struct Member {
 pub struct Tuning {
     /// Heartbeats come at this interval. A follower calls an election after eight to ten times as long.
     pub heartbeat_ms: u64,
-    /// A snapshot is taken after this many log entries, or sooner if they are large.
+    /// A snapshot is taken after this many log entries: sooner if they are large, later if the ledger is.
     pub snapshot_entries: u64,
     /// How long a renewed certificate is good for.
     pub certificate_seconds: u64,

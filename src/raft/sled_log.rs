@@ -91,9 +91,13 @@ impl SledLog {
         files::create_dir(&log)?;
         // After a kill, sled recovers writes that never reached the disk, and we will vouch for them.
         settle(&log)?;
+        let (file, mut chunks) = (log.join("db"), BTreeMap::new());
+        // sled's threads keep its lock for a moment after it has been closed.
+        if let Ok(earlier) = File::open(&file) {
+            earlier.lock().and_then(|()| earlier.unlock()).map_err(at(&file))?;
+        }
         let db = open_sled(&log).map_err(at(&log))?;
         settle(&log)?;
-        let (file, mut chunks) = (log.join("db"), BTreeMap::new());
         for key in db.scan_prefix([ENTRY]).keys() {
             *chunks.entry(index_in(&key?)?).or_default() += 1;
         }
@@ -129,5 +133,23 @@ impl SledLog {
 
     fn delete(&mut self, index: u64, batch: &mut sled::Batch) {
         (0..self.chunks.remove(&index).unwrap_or(0)).for_each(|number| batch.remove(key(index, number)));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc::{self, RecvTimeoutError};
+    use std::time::Duration;
+
+    use super::*;
+
+    #[test]
+    fn opening_waits_for_the_last_user_to_let_go() {
+        let (dir, (opened, result)) = (tempfile::tempdir().unwrap(), mpsc::channel());
+        let (earlier, path) = (SledLog::open(dir.path()).unwrap(), dir.path().to_owned());
+        std::thread::spawn(move || opened.send(SledLog::open(&path).map(drop)));
+        assert_eq!(result.recv_timeout(Duration::from_millis(200)).unwrap_err(), RecvTimeoutError::Timeout);
+        drop(earlier);
+        result.recv().unwrap().unwrap();
     }
 }

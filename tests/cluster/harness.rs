@@ -1,7 +1,6 @@
 //! A cluster started with `gpulease up`, and ways to talk to it and to hurt it.
 
 use std::fs;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
@@ -91,9 +90,7 @@ impl Run for Command {
 
 impl Process {
     fn read(&self, name: &str) -> String {
-        let mut text = String::new();
-        fs::File::open(self.output.path().join(name)).unwrap().read_to_string(&mut text).unwrap();
-        text
+        String::from_utf8_lossy(&fs::read(self.output.path().join(name)).unwrap()).into()
     }
 
     pub fn stdout(&self) -> String {
@@ -124,6 +121,11 @@ impl Process {
 
 impl Drop for Process {
     fn drop(&mut self) {
+        if std::thread::panicking() {
+            let said = self.stderr();
+            let last: Vec<_> = said.lines().skip(said.lines().count().saturating_sub(30)).collect();
+            eprintln!("process {} said:\n{}", self.child.id(), last.join("\n"));
+        }
         if self.is_running() {
             self.signal(Signal::SIGKILL);
             self.child.wait().unwrap();
