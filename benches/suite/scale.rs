@@ -91,7 +91,7 @@ async fn measure(args: &Args, agents: usize, is_whole: bool) -> Result<[Costs; 2
     let connections = (0..agents.div_ceil(args.agents_per_connection as usize)).map(connect);
     let connections = connections.collect::<Result<Vec<_>>>()?;
     let (leader, term) = (cluster.coordinator(cluster.settled().await?)?, cluster.term().await?);
-    let (mut fleet, started) = (Fleet::new(&cluster.client.with_timeout(ROUND)).await?, Instant::now());
+    let (mut fleet, started) = (Fleet::new(&cluster.client.with_timeout(ROUND), None).await?, Instant::now());
     fleet.join(agents, &connections).await?;
     let (joined, gpus) = (started.elapsed().as_secs_f64(), fleet.gpus());
     fleet.fill(gpus * JOBS_PER_GPU).await?;

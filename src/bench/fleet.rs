@@ -12,7 +12,7 @@ use super::loops::{Figures, measure_cycles};
 use crate::client::{Client, Error, Result};
 use crate::config::random_hex;
 use crate::input::simulated_node;
-use crate::model::{BENCH_PREFIX, Format, Refusal, RefusalKind, limits};
+use crate::model::{BENCH_PREFIX, DEFAULT_QUEUE, Format, Refusal, RefusalKind, limits};
 use crate::wire::api;
 
 pub const GPUS_PER_AGENT: usize = 8;
@@ -28,6 +28,7 @@ pub struct Fleet {
     client: Client,
     /// The account of its jobs, the model of its GPUs, and what the names of its nodes begin with.
     name: Arc<str>,
+    queue: String,
     tally: Arc<Tally>,
     orders: Vec<mpsc::UnboundedSender<Order>>,
     agents: JoinSet<Result<()>>,
@@ -44,14 +45,34 @@ async fn take(permits: &Semaphore, what: &str) -> Result<()> {
     permit.ok().and_then(std::result::Result::ok).map(|permit| permit.forget()).ok_or_else(|| stalled(what))
 }
 
-fn job(name: &str, priority: u32) -> api::SubmitJobRequest {
-    let request = api::Request { models: vec![name.into()], priority, ..Default::default() }.with_name(name);
-    api::SubmitJobRequest { run_as: Some(name.into()), ..api::SubmitJobRequest::new(request, ["true"]) }
+/// The queue that was asked for, or else the user's own. Real work must not depend on what it holds.
+async fn harmless_queue(client: &Client, user: &str, asked: Option<&str>) -> Result<String> {
+    let (all, none) = (client.queues().await?.queues, api::Queue::default());
+    let listing = all.iter().filter(|it| it.settings.iter().any(|it| it.members.iter().any(|it| it == user)));
+    let own = listing.max_by_key(|it| it.path.len()).map_or(DEFAULT_QUEUE, |it| &it.name);
+    let name = asked.unwrap_or(own);
+    let Some(queue) = all.iter().find(|it| it.name == name) else {
+        let message = format!("there is no queue {name:?}; `gpulease queues` lists them");
+        return Err(Refusal::new(RefusalKind::NotFound, message).into());
+    };
+    for above in all.iter().filter(|it| queue.path.contains(&it.name)) {
+        let api::Queue { guarantee, limit, budget_gpu_hours, .. } = above.settings.as_ref().unwrap_or(&none);
+        if budget_gpu_hours.is_some() || guarantee.iter().chain(limit).any(|it| !it.gpus.is_empty()) {
+            let message = format!(
+                "the simulated GPUs would use up the guarantee, limit or budget of queue {:?}; \
+                 give --queue one that has none, and none above it",
+                above.name
+            );
+            return Err(Refusal::new(RefusalKind::Conflict, message).into());
+        }
+    }
+    Ok(name.into())
 }
 
 impl Fleet {
-    pub async fn new(client: &Client) -> Result<Fleet> {
-        if client.who_am_i().await?.role != "admin" {
+    pub async fn new(client: &Client, queue: Option<&str>) -> Result<Fleet> {
+        let caller = client.who_am_i().await?;
+        if caller.role != "admin" {
             return Err(Refusal::new(RefusalKind::Forbidden, "simulated agents need an admin's token").into());
         }
         // The format of a cluster that has just been made or upgraded rises a moment later.
@@ -64,9 +85,17 @@ impl Fleet {
             }
             tokio::time::sleep(FORMAT_WAIT / 10).await;
         }
+        let queue = harmless_queue(client, &caller.user, queue).await?;
         let (name, (tally, orders, agents)) =
             (format!("{BENCH_PREFIX}{}", random_hex(2)), Default::default());
-        Ok(Fleet { client: client.clone(), name: name.into(), tally, orders, agents, queued: 0 })
+        Ok(Fleet { client: client.clone(), name: name.into(), queue, tally, orders, agents, queued: 0 })
+    }
+
+    fn job(&self, priority: u32) -> api::SubmitJobRequest {
+        let name = &*self.name;
+        let request = api::Request { models: vec![name.into()], priority, ..Default::default() };
+        let job = api::SubmitJobRequest::new(request.with_name(name).with_queue(&self.queue), ["true"]);
+        api::SubmitJobRequest { run_as: Some(name.into()), ..job }
     }
 
     /// Returns once every node is open. The agents take turns at the `connections`.
@@ -107,7 +136,7 @@ impl Fleet {
         let (mut left, mut idle) = (self.gpus() + queued, self.gpus());
         while let size @ 1.. = left.min(limits::ARRAY_JOBS) {
             let array = (0..size as u32).collect();
-            self.client.submit_job(api::SubmitJobRequest { array, ..job(&self.name, 0) }).await?;
+            self.client.submit_job(api::SubmitJobRequest { array, ..self.job(0) }).await?;
             for _ in 0..size.min(idle) {
                 take(&self.tally.started, "job has started").await?;
             }
@@ -139,9 +168,9 @@ impl Fleet {
     /// In a cycle a stronger job is submitted, its victim gets notice and ends, and the job starts.
     /// The stronger jobs stay, so all calls together can make as many cycles as there are GPUs.
     pub async fn preemptions(&self, clients: u32, duration: Duration, most: usize) -> Result<Figures> {
-        let (client, name, tally) = (self.client.clone(), self.name.clone(), self.tally.clone());
+        let (client, job, tally) = (self.client.clone(), self.job(1), self.tally.clone());
         let cycle = move |_| {
-            let (client, job, tally) = (client.clone(), job(&name, 1), tally.clone());
+            let (client, job, tally) = (client.clone(), job.clone(), tally.clone());
             async move {
                 client.submit_job(job).await?;
                 take(&tally.started_alone, "job has preempted another").await

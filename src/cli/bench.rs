@@ -35,6 +35,9 @@ pub struct Args {
     /// Jobs that wait, besides one on each simulated GPU [default: ten for each GPU, up to 1,000,000]
     #[arg(long, value_name = "N", requires = "agents", value_parser = clap::value_parser!(u32).range(1..=1_500_000))]
     jobs: Option<u32>,
+    /// The queue of those jobs. It must have no guarantee, limit or budget [default: your own]
+    #[arg(long, value_name = "NAME", requires = "agents")]
+    queue: Option<String>,
     /// Only remove the simulated agents and jobs of a run that was killed
     #[arg(long, conflicts_with_all = ["agents", "clients", "duration", "connections"])]
     clean: bool,
@@ -98,7 +101,7 @@ async fn leases(global: &Global, args: &Args, connections: Arc<[Client]>) -> Out
 
 async fn jobs(global: &Global, args: &Args, agents: usize, connections: &[Client]) -> Outcome {
     let (client, mut signals) = (global.client()?, Signals::catch(&STOPPING)?);
-    let mut fleet = Fleet::new(&client).await?;
+    let mut fleet = Fleet::new(&client, args.queue.as_deref()).await?;
     let measured = tokio::select! {
         measured = load(&mut fleet, args, agents, connections) => measured.map_err(Failure::from),
         signal = signals.next() => Err(Failure::silent(exit_code(signal))),

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use futures_util::future::join_all;
+use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 use tonic::metadata::MetadataMap;
 use tonic::transport::Channel;
@@ -30,11 +31,14 @@ pub(super) struct Link {
     waiting: [Mutex<Vec<Waiting>>; 2],
     /// The coordinator is from before bundles.
     is_old: AtomicBool,
+    /// The channel's. A caller's own might end before a flush, which would leave all later calls waiting.
+    runtime: Handle,
 }
 
 impl Link {
     pub fn new(address: &str, channel: Channel) -> Arc<Link> {
-        Arc::new(Link { address: address.into(), channel, waiting: Default::default(), is_old: false.into() })
+        let (waiting, is_old) = Default::default();
+        Arc::new(Link { address: address.into(), channel, waiting, is_old, runtime: Handle::current() })
     }
 
     fn waiting(&self, is_renewal: bool) -> MutexGuard<'_, Vec<Waiting>> {
@@ -48,7 +52,7 @@ impl Link {
             {
                 let mut waiting = self.waiting(is_renewal);
                 if waiting.is_empty() {
-                    tokio::spawn(self.clone().flush(is_renewal, request.metadata().clone()));
+                    self.runtime.spawn(self.clone().flush(is_renewal, request.metadata().clone()));
                 }
                 waiting.push((request.get_ref().clone(), ticket));
             }

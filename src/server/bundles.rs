@@ -2,9 +2,10 @@
 
 use futures_util::future::join_all;
 use prost::Message;
-use tonic::{Result, Status};
+use tonic::{Code, Result, Status};
 
 use super::Coordinator;
+use super::forward::count_answer;
 use super::rules::Load;
 use crate::leader::{Call, Reply};
 use crate::model::{Caller, Invalid, limits};
@@ -40,16 +41,16 @@ impl Coordinator {
             self.answer_one(caller.clone(), call).await
         };
         let (answering, mut bytes): (Vec<_>, _) = (calls.iter().map(answer).collect(), 0);
-        let answers = join_all(answering).await.into_iter().map(|answer| match answer {
+        let answers = join_all(answering).await.into_iter().map(|mut answer| {
             // One lease can span thousands of GPUs. Making its call again gets it its answer.
-            Ok(Some(_)) if bytes > limits::PAGE_BYTES => {
-                Status::unavailable("the answers do not fit in one message").into()
+            if bytes > limits::PAGE_BYTES && matches!(answer, Ok(Some(_))) {
+                answer = Err(Status::unavailable("the answers do not fit in one message"));
             }
-            Ok(lease) => {
+            count_answer(answer.as_ref().map_or_else(Status::code, |_| Code::Ok));
+            answer.map_or_else(Into::into, |lease| {
                 bytes += lease.as_ref().map_or(0, Message::encoded_len);
                 api::BundledAnswer { lease, ..Default::default() }
-            }
-            Err(status) => status.into(),
+            })
         });
         Ok(answers.collect())
     }

@@ -86,6 +86,16 @@ impl<S: Local> Service<Request<Body>> for Forward<S> {
     }
 }
 
+pub(super) fn count_answer(code: Code) {
+    let result = match code {
+        Code::Ok => "ok",
+        Code::Unauthenticated | Code::PermissionDenied => "denied",
+        Code::Unavailable => "unavailable",
+        _ => "refused",
+    };
+    METRICS.answers.with_label_values(&[result]).inc();
+}
+
 impl<S: Local> Forward<S> {
     pub(super) fn new(coordinator: &Coordinator, local: S) -> Forward<S> {
         Forward { coordinator: coordinator.clone(), local }
@@ -101,14 +111,12 @@ impl<S: Local> Forward<S> {
             Err(status) => Ok(status.into_http()),
         };
         timing.iter().for_each(|timing| timing.observe(started.elapsed().as_secs_f64()));
-        let result = match response.headers().get("grpc-status").map(|code| Code::from_bytes(code.as_bytes()))
-        {
-            None | Some(Code::Ok) => "ok",
-            Some(Code::Unauthenticated | Code::PermissionDenied) => "denied",
-            Some(Code::Unavailable) => "unavailable",
-            Some(_) => "refused",
-        };
-        METRICS.answers.with_label_values(&[result]).inc();
+        let code =
+            response.headers().get("grpc-status").map_or(Code::Ok, |it| Code::from_bytes(it.as_bytes()));
+        // The calls in a bundle are counted one by one.
+        if (rule.1, code) != (Load::Bundle, Code::Ok) {
+            count_answer(code);
+        }
         if let generation @ 1.. = self.coordinator.generation() {
             response.headers_mut().insert(GENERATION_HEADER, generation.into());
         }

@@ -1,9 +1,9 @@
 //! Bounds the calls that wait for the leader, and tells those that it turns away when to come back.
 
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tonic::Status;
 
 use crate::leader::Call;
@@ -16,36 +16,54 @@ const LEAST_WAIT: Duration = Duration::from_millis(50);
 const SPACING: Duration = Duration::from_micros(250);
 
 /// Held until the call has its answer.
-pub type Admission = OwnedSemaphorePermit;
+#[derive(Debug)]
+pub struct Admission {
+    used: Arc<AtomicUsize>,
+    weight: usize,
+}
+
+impl Drop for Admission {
+    fn drop(&mut self) {
+        self.used.fetch_sub(self.weight, Relaxed);
+    }
+}
 
 /// Each urgency has room of its own, so that a flood of requests expires nobody and keeps no room from being freed.
 pub struct Intake([Door; 3]);
 
 struct Door {
     size: usize,
-    room: Arc<Semaphore>,
+    used: Arc<AtomicUsize>,
     /// When the last that was turned away is to come back.
     booked: Mutex<Instant>,
 }
 
 impl Default for Intake {
     fn default() -> Intake {
-        let door = |size| Door { size, room: Semaphore::new(size).into(), booked: Instant::now().into() };
+        let door = |size| Door { size, used: Arc::default(), booked: Instant::now().into() };
         Intake([limits::RENEWAL_BACKLOG, limits::BACKLOG, limits::BACKLOG].map(door))
     }
 }
 
 impl Intake {
     pub fn admit(&self, call: &Call) -> Result<Admission, Status> {
-        let door = &self.0[call.urgency() as usize];
-        door.room.clone().try_acquire_many_owned(call.weight().min(door.size) as u32).map_err(|_| {
-            METRICS.overloaded.inc();
-            wire::come_back_after(door.book(), "the leader is overloaded")
-        })
+        self.0[call.urgency() as usize].admit(call.weight())
     }
 }
 
 impl Door {
+    /// Any room will do for a call of any weight, or else a flood of light ones would keep a heavy one out.
+    fn admit(&self, weight: usize) -> Result<Admission, Status> {
+        let weight = weight.min(self.size);
+        match self.used.fetch_update(Relaxed, Relaxed, |used| (used < self.size).then_some(used + weight)) {
+            Ok(_) => Ok(Admission { used: self.used.clone(), weight }),
+            Err(_) => {
+                METRICS.overloaded.inc();
+                Err(wire::come_back_after(self.book(), "the leader is overloaded"))
+            }
+        }
+    }
+
     fn book(&self) -> Duration {
         let (now, most) = (Instant::now(), Duration::from(limits::RETRY_AFTER));
         let mut booked = self.booked.lock().expect("a panic stops the process");
@@ -78,5 +96,16 @@ mod tests {
         assert!(intake.admit(&Call::Release { lease: 1, token: None, force: false }).is_ok());
         admitted.pop();
         assert!(intake.admit(&Call::Why(1)).is_ok());
+    }
+
+    #[test]
+    fn a_heavy_call_gets_in_where_a_light_one_would_and_counts_in_full() {
+        let Intake([.., door]) = Intake::default();
+        let mut light: Vec<_> = (1..door.size).map(|_| door.admit(1).unwrap()).collect();
+        let heavy = door.admit(1_000).unwrap();
+        light.truncate(door.size - 1_000);
+        assert!(door.admit(1).is_err());
+        drop(heavy);
+        assert!(door.admit(1).is_ok());
     }
 }

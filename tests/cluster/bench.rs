@@ -40,6 +40,21 @@ fn simulated_agents_run_and_preempt_their_own_jobs_and_leave_nothing() {
     cluster.run("bench --agents 1 --config ada.toml").exits(1).says("an admin's token");
 }
 
+#[test]
+fn simulated_jobs_stay_out_of_a_queue_whose_real_work_they_would_harm() {
+    let cluster = Cluster::single("1xT4");
+    for setting in ["guarantee = 1", "limit = 100", "budget = 1000"] {
+        cluster.set_policy(&format!(
+            "[queues.lab]\n{setting}\n[queues.staff]\nparent = 'lab'\nmembers = ['admin']\n[queues.spare]"
+        ));
+        cluster.run("bench --agents 1").exits(1).says("of queue \"lab\"; give --queue");
+    }
+    cluster.run("bench --agents 1 --queue spar").exits(1).says("there is no queue");
+    assert_eq!(cluster.json("ls --all"), json!([]));
+    cluster.json("bench --agents 1 --jobs 2 --queue spare");
+    assert!(names(&cluster.json("ls --all"), "queue").iter().eq([&json!("spare"); 18]));
+}
+
 /// One that cannot end by itself, since the policy lets none of its jobs start.
 fn stuck_bench(cluster: &Cluster) -> Process {
     cluster.set_policy("[users.admin]\nmax_share = 0.06");

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use futures_util::FutureExt;
 use futures_util::future::join_all;
 use gpulease::api::bundled_call::Call;
 use gpulease::api::{self, Request};
@@ -81,7 +82,19 @@ async fn calls_made_at_one_moment_share_messages_and_each_gets_its_own_answer() 
     }
     assert_eq!((gpus.len(), refused), (64, 236));
     let config = cluster.config();
-    assert!(raw::get(&config, 0, "/metrics", Some(&config.token)).1.contains("\"Bundle\""));
+    let metrics = raw::get(&config, 0, "/metrics", Some(&config.token)).1;
+    assert!(metrics.contains("\"Bundle\""));
+    assert!(metrics.contains("answers_total{result=\"refused\"} 236\n"), "{metrics}");
+}
+
+#[test]
+fn a_client_outlives_another_runtime_that_has_used_it() {
+    let (cluster, home) = (Cluster::single("2xT4"), tokio::runtime::Runtime::new().unwrap());
+    let client = home.block_on(async { cluster.client() });
+    let brief = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    assert!(brief.block_on(async { client.submit(Request::default()).now_or_never() }).is_none());
+    drop(brief);
+    assert!(home.block_on(client.submit(Request::default())).unwrap().token.is_some());
 }
 
 #[tokio::test]
