@@ -70,7 +70,7 @@ impl Operator {
         let mut calls: Vec<_> = paused.filter_map(|job| resume(job, rng)).collect();
         if !is_stormy {
             self.devices = lenient();
-            calls.extend(units_in(ledger).filter_map(|unit| put_right(unit, ledger)));
+            calls.extend(put_all_right(ledger));
             return calls;
         }
         if rng.percent(15) {
@@ -133,6 +133,11 @@ fn resume(job: &Lease, rng: &mut Rng) -> Option<Call> {
     let has_share = matches!(job.request.shape.gpus, GpuNeed::Fraction(_) | GpuNeed::Memory(_));
     let gpus = (has_share && rng.percent(50)).then_some(GpuNeed::Memory(Mib(GPU_MIB / 2)));
     rng.percent(50).then_some(Call::Resume(Target { id: job.id, with_array: false }, gpus))
+}
+
+/// Also without an operator, since failures by chance can make a GPU seem a black hole, for an hour.
+pub fn put_all_right(ledger: &Ledger) -> Vec<Call> {
+    units_in(ledger).filter_map(|unit| put_right(unit, ledger)).collect()
 }
 
 fn put_right(unit: Unit, ledger: &Ledger) -> Option<Call> {

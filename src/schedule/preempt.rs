@@ -30,8 +30,11 @@ pub fn plan(free: &Free, tiers: &TierIndex, seeker: &Seeker<'_>, alarm: &Cell<Ti
     seeker.by_model().iter().find_map(|seeker| {
         grounds(seeker, free).find_map(|ground| {
             let taker = Taker::new(seeker, ground, alarm);
-            let first = within_limits(&taker, tiers)?;
-            recall(&taker, &first).or_else(|| search(&taker, free, tiers, &first))
+            let attempt = || {
+                let first = within_limits(&taker, tiers)?;
+                recall(&taker, &first).or_else(|| search(&taker, free, tiers, &first))
+            };
+            attempt().or_else(|| taker.is_wary.get().then(attempt)?)
         })
     })
 }
@@ -179,11 +182,15 @@ fn justify(taker: &Taker<'_>, plan: Plan) -> Option<Plan> {
         .all(|it| reserved::barring_after(seeker, &it.node, plan.claim.due - ledger.now()).is_none())
         .then_some(())?;
     let holds = match taker.ground {
-        Ground::Usual => !guarantee::would_expose(seeker, &gpus, &gone),
+        Ground::Usual if guarantee::would_expose(seeker, &gpus, &gone) => {
+            taker.is_wary.set(true);
+            return None;
+        }
+        Ground::Usual => true,
         Ground::Reserve { .. } => share::is_within_reserve(seeker, &gpus),
         Ground::Defragment(free) => defragment::all_fit_elsewhere(free, seeker, &gone, &plan.claim.slices),
     };
-    let taker = Taker { owed: guarantee::owed_with(seeker, &gpus), ..*taker };
+    let taker = Taker { owed: guarantee::owed_with(seeker, &gpus), ..taker.clone() };
     let rights = gone.iter().map(|other| taker.right(other).filter(|_| holds)).collect::<Option<Vec<_>>>()?;
     let is_plain = gone.iter().all(|other| other.request.priority < seeker.request.priority);
     let right = rights

@@ -22,17 +22,20 @@ pub enum Ground<'a> {
     Defragment(&'a Free),
 }
 
+#[derive(Clone)]
 pub struct Taker<'a> {
     pub seeker: &'a Seeker<'a>,
     pub ground: Ground<'a>,
     pub owed: Owed,
     /// Lowered to when a minimum run time that stood in the way ends.
     pub alarm: &'a Cell<Time>,
+    /// Set when a plan has failed for [`guarantee::would_expose`]. It then leaves such victims alone.
+    pub is_wary: Cell<bool>,
 }
 
 impl<'a> Taker<'a> {
     pub fn new(seeker: &'a Seeker<'a>, ground: Ground<'a>, alarm: &'a Cell<Time>) -> Taker<'a> {
-        Taker { seeker, ground, owed: guarantee::owed_on(seeker), alarm }
+        Taker { seeker, ground, owed: guarantee::owed_on(seeker), alarm, is_wary: false.into() }
     }
 
     /// Loans aside, it can take only from those who are weaker than this.
@@ -84,7 +87,8 @@ impl<'a> Taker<'a> {
             }
         };
         let can_yield = ledger.can_yield(&other.request, other.job.as_deref().filter(|_| grant.is_some()));
-        (can_yield && self.may_take([other].into_iter())).then_some(right)
+        let is_spared = self.is_wary.get() && guarantee::would_expose(seeker, &seeker.gpus(), &[other]);
+        (can_yield && !is_spared && self.may_take([other].into_iter())).then_some(right)
     }
 
     /// Its right to that room now.

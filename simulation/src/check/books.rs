@@ -21,6 +21,8 @@ pub struct Entry {
     /// What it gathers, claims or holds.
     pub parts: Vec<Part>,
     pub preemptions: u32,
+    /// Its last grant was under a policy with ageing, which may shield it under a later one too.
+    pub may_have_aged: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -67,9 +69,11 @@ impl Books {
                 self.follow_calendar();
             }
             Fact::Submitted { lease, terms, .. } => {
-                let entry =
-                    Entry { terms: terms.clone(), phase: Phase::Waiting, parts: vec![], preemptions: 0 };
-                self.live.insert(*lease, entry);
+                let (terms, (parts, preemptions, may_have_aged)) = (terms.clone(), Default::default());
+                self.live.insert(
+                    *lease,
+                    Entry { terms, phase: Phase::Waiting, parts, preemptions, may_have_aged },
+                );
             }
             Fact::Gathers { lease, parts } => self.set(lease, Phase::Gathering, parts),
             Fact::Claimed { lease, parts, .. } => self.set(lease, Phase::Claiming { is_dated: false }, parts),
@@ -82,6 +86,7 @@ impl Books {
                 let passed = self.live.iter().filter(|(_, it)| it.phase == Phase::Gathering && is_near(it));
                 let passed = passed.map(|(id, _)| *id).collect();
                 self.set(lease, Phase::Running { since: *decided, passed }, parts);
+                self.live.entry(*lease).and_modify(|entry| entry.may_have_aged = self.rules.ages);
             }
             Fact::Notice { lease, .. } => {
                 _ = self.live.entry(*lease).and_modify(|it| it.phase = Phase::Leaving)

@@ -95,7 +95,8 @@ fn could_fit(books: &Books, lease: u64) -> bool {
 /// Where that is certain. A minimum run time, ageing, a reserve or a guarantee leaves it in doubt.
 fn must_yield(books: &Books, holder: &Entry, waiter: &Entry) -> bool {
     let rules = &books.rules;
-    (rules.min_run == 0 && !rules.ages && books.can_yield(holder) && rules.class(&holder.terms).reserve == 0)
+    (rules.min_run == 0 && !rules.ages && !holder.may_have_aged)
+        && (books.can_yield(holder) && rules.class(&holder.terms).reserve == 0)
         && rules.path(&holder.terms).all(|(_, queue)| queue.guarantee == 0)
         && rules.strength(&holder.terms) < rules.strength(&waiter.terms)
 }

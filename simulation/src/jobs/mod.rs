@@ -183,6 +183,8 @@ impl World {
             let (current, devices) = (self.ledger.policy(), operator.devices.clone());
             let base = change.or_else(|| (current.devices != devices).then(|| current.clone()));
             change = base.map(|policy| Policy { devices, ..policy });
+        } else if !is_stormy {
+            calls = operator::put_all_right(&self.ledger);
         }
         for call in change.map(Call::SetPolicy).into_iter().chain(calls) {
             witness::order_in(&call).into_iter().for_each(|order| self.tell(order));

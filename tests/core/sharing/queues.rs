@@ -175,6 +175,15 @@ fn priority_within_a_queue_and_between_queues_does_not_go_round_a_guarantee() {
 }
 
 #[test]
+fn a_waiter_that_must_spare_the_weakest_in_its_own_guarantee_takes_the_next() {
+    let rows = "small,0,500,1,,,,,a y,0,50,3,,,9,,c z,0,50,3,,,9,,c other,0,500,1,,,1,,c big,0,10,4,,,5,,a";
+    tells(
+        Case::new(2, rows).under(&queues(&[("a", "guarantee = 1")])),
+        "small 0-500, y 0-50, z 0-50, other 0-80 preempted, other 80-580, big 80-90",
+    );
+}
+
+#[test]
 fn a_waiter_is_tried_again_when_a_grant_takes_a_queue_over_its_guarantee() {
     let policy = queues(&[("a", "guarantee = 4"), ("b", "guarantee = 4")]);
     let case =
