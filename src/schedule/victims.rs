@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 
 use super::gather::Way;
+use super::reserved;
 use super::rights::Taker;
 use super::seeker::Bounds;
 use crate::ledger::{Ledger, NodeState, WhatIf};
@@ -127,7 +128,7 @@ pub fn opening<'a>(taker: &Taker<'a>, state: &'a NodeState, agreed: WhatIf<'_>) 
     let victims: Vec<_> = agreed.victims.iter().copied().chain(opening.victims()).collect();
     let displaced = [agreed.displaced, &opening.displaced].concat();
     (opening.due, _) = earliest(taker, state, WhatIf { victims: &victims, displaced: &displaced })?;
-    Some(opening)
+    reserved::barring_after(seeker, &state.node, opening.due - ledger.now()).is_none().then_some(opening)
 }
 
 /// The first time from which the node has a slice for the taker, and that slice.

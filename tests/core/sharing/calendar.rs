@@ -3,7 +3,7 @@
 use gpulease::calendar::season;
 
 use super::{queues, tells};
-use crate::case::{Case, policy};
+use crate::case::{Case, at, policy};
 
 fn day_and_night() -> String {
     let windows = "[windows.day]\nfrom = '08:00'\nto = '20:00'\nqueues.day.priority = 10\n\
@@ -81,4 +81,12 @@ fn a_claim_that_would_run_into_a_reservation_is_not_made() {
     let case = Case::new(1, "low,0,560,4,,560s serve,470,80,4,,80s,,,,inference");
     let case = case.under(&format!("[classes.inference]\n{TEN_TO_TWENTY}nodes = '*'"));
     tells(case.starting("2027-01-11T09:00Z"), "low 0-560, serve 1200-1280");
+}
+
+#[test]
+fn a_claim_is_made_elsewhere_if_the_cheapest_would_run_into_a_reservation() {
+    let case = Case::new(2, "low,0,580,4,,580s mid,1,2000,4,,,1 serve,470,80,4,,80s,,,,inference");
+    let case = case.under(&format!("[classes.inference]\n{TEN_TO_TWENTY}nodes = ['n0']"));
+    let (run, _) = case.starting("2027-01-11T09:00Z").run(None);
+    assert_eq!(run.stints.iter().find(|it| it.job == 2).unwrap().start, at(500));
 }
