@@ -69,11 +69,14 @@ impl Books {
                 self.follow_calendar();
             }
             Fact::Submitted { lease, terms, .. } => {
-                let (terms, (parts, preemptions, may_have_aged)) = (terms.clone(), Default::default());
-                self.live.insert(
-                    *lease,
-                    Entry { terms, phase: Phase::Waiting, parts, preemptions, may_have_aged },
-                );
+                let entry = Entry {
+                    terms: terms.clone(),
+                    phase: Phase::Waiting,
+                    parts: vec![],
+                    preemptions: 0,
+                    may_have_aged: false,
+                };
+                self.live.insert(*lease, entry);
             }
             Fact::Gathers { lease, parts } => self.set(lease, Phase::Gathering, parts),
             Fact::Claimed { lease, parts, .. } => self.set(lease, Phase::Claiming { is_dated: false }, parts),
