@@ -23,6 +23,7 @@ pub fn write(member: &Member, header: &Header, out: impl Write) -> io::Result<()
         let is_live = |id| applied.ledger.lease(id).is_some_and(|lease| lease.outcome().is_none());
         rows.iter()
             .filter(|row| row.kind != Kind::Job || !is_live(row.key.1))
+            .filter(|row| !row.is_usage_after((applied.ledger.generation(), applied.index())))
             .try_for_each(|row| writer.row(row))
     })?;
     writer.finish()

@@ -13,7 +13,7 @@ use super::{Contents, Header, Identities};
 use crate::config::tls;
 use crate::history::{History, rows_of};
 use crate::ledger::{Effects, Ledger, counter_floor};
-use crate::model::{AuditEntry, Caller, Refusal, SecretHash, Span, limits};
+use crate::model::{AuditEntry, CHARGES_FORMAT, Caller, Refusal, SecretHash, Span, limits};
 use crate::raft::DataDir;
 
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -61,7 +61,11 @@ pub fn fill(
     })?;
     let detail = format!("from entry {} of cluster {}", contents.applied.index(), contents.header.cluster_id);
     let audit_entry = AuditEntry::new(&Caller::admin(), "cluster restore", &detail);
-    rows.extend(rows_of(&ledger, &Effects { audit_entries: vec![audit_entry], ..Effects::default() }, 0));
+    let has_records = contents.applied.ledger.format() >= CHARGES_FORMAT;
+    let backed_up = Some(if has_records { contents.header.unix_ms } else { 0 });
+    let effects =
+        Effects { audit_entries: vec![audit_entry], lost_since_unix_ms: backed_up, ..Effects::default() };
+    rows.extend(rows_of(&ledger, &effects, 0));
     history.import(&rows)?;
     history.gap()?.map_or(Ok(()), |gap| history.close_gap(gap))
 }

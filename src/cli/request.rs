@@ -54,6 +54,9 @@ pub struct Args {
     /// The kind of work: training, inference, interactive, best-effort, or one of the policy's
     #[arg(long, value_name = "NAME")]
     class: Option<String>,
+    /// What its GPU-hours are billed to, such as a grant; `usage --by project` adds them up
+    #[arg(long, value_name = "NAME")]
+    project: Option<String>,
     /// How long the job has to save and stop, from its signal until it is killed [default: the policy's, 30s]
     #[arg(long, value_name = "DURATION", allow_hyphen_values = true)]
     grace: Option<String>,
@@ -115,6 +118,7 @@ pub fn over(flags: api::Request, script: api::Request) -> api::Request {
         time_limit_ms: flags.time_limit_ms.or(script.time_limit_ms),
         name: flags.name.or(script.name),
         queue: flags.queue.or(script.queue),
+        project: flags.project.or(script.project),
         ..flags
     }
 }
@@ -148,6 +152,7 @@ impl Args {
             name: self.name.clone(),
             queue: self.queue.clone(),
             class: self.class.clone(),
+            project: self.project.clone(),
             ..gpus
         };
         Ok(api::AcquireRequest {

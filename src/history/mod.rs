@@ -1,4 +1,4 @@
-//! Ended jobs and the audit trail, on disk and outside the ledger.
+//! Ended jobs, records of use and the audit trail, on disk and outside the ledger.
 //!
 //! Every coordinator derives the same rows from the log, so they cost the log nothing and outlive
 //! any minority. One that has skipped entries, by a snapshot or a lost file, has a gap, which it
@@ -7,6 +7,7 @@
 mod quota;
 mod rows;
 mod store;
+mod usage;
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -15,6 +16,7 @@ use std::sync::{Mutex, MutexGuard, OnceLock};
 pub use rows::{Key, Kind, Row, Tag, rows_of};
 use store::Store;
 pub use store::{Gap, Query};
+pub use usage::{Loss, Missing};
 
 use crate::config::files::at;
 use crate::model::{Retention, Span, limits};
@@ -160,7 +162,9 @@ impl History {
             ),
             (Kind::AuditEntry, retention.keep_audit.unwrap_or(limits::AUDIT_KEPT), limits::AUDIT_ENTRIES),
         ];
-        bounds.into_iter().try_for_each(|(kind, kept, most)| {
+        // A bill may be for any past range, so records of use do not go with age.
+        let usage = (Kind::Usage, Span(u64::MAX), retention.max_jobs.unwrap_or(0).max(limits::USAGE_ROWS));
+        bounds.into_iter().chain([usage]).try_for_each(|(kind, kept, most)| {
             while self
                 .with(|store| store.prune(kind, unix_ms.saturating_sub(kept.as_millis()), most.into()))?
             {

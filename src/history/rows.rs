@@ -11,6 +11,8 @@ use crate::model::{BENCH_PREFIX, Caller, Lease, LeaseId};
 use crate::schedule::view;
 use crate::wire::{self, api};
 
+const PAYER: &str = "p";
+
 #[derive(Clone, Copy, Debug, PartialEq, Encode, Decode)]
 #[cbor(index_only)]
 pub enum Kind {
@@ -20,16 +22,24 @@ pub enum Kind {
     /// Its body is an `api::AuditEntry`.
     #[n(1)]
     AuditEntry,
+    /// Its body has records of use: see `usage.rs`. This kind and the next are made only from format 6 on.
+    #[n(2)]
+    Usage,
+    /// Its body is a [`super::Missing`].
+    #[n(3)]
+    Missing,
 }
 
 impl Kind {
-    pub const ALL: [Kind; 2] = [Kind::Job, Kind::AuditEntry];
+    pub const ALL: [Kind; 4] = [Kind::Job, Kind::AuditEntry, Kind::Usage, Kind::Missing];
 
     /// What the tag starts with that names the user whose row it is.
     pub(super) fn user_prefix(self) -> String {
         match self {
             Kind::Job => Tag::Owner("").into(),
             Kind::AuditEntry => Tag::Doer("").into(),
+            Kind::Usage => PAYER.into(),
+            Kind::Missing => Tag::OverLimit("").into(),
         }
     }
 }
@@ -56,6 +66,13 @@ pub enum Tag<'a> {
     Owner(&'a str),
     Queue(&'a str),
     Doer(&'a str),
+    Payer {
+        user: &'a str,
+        is_brief: bool,
+    },
+    /// The row has use that began over a day before the row's date.
+    Long,
+    OverLimit(&'a str),
 }
 
 impl From<Tag<'_>> for String {
@@ -66,6 +83,9 @@ impl From<Tag<'_>> for String {
             Tag::Owner(user) => format!("u{user}"),
             Tag::Queue(queue) => format!("q{queue}"),
             Tag::Doer(user) => format!("d{user}"),
+            Tag::Payer { user, is_brief } => format!("{PAYER}{}{user}", u8::from(is_brief)),
+            Tag::Long => "l".into(),
+            Tag::OverLimit(user) => format!("o{user}"),
         }
     }
 }
@@ -112,5 +132,5 @@ pub fn rows_of(ledger: &Ledger, effects: &Effects, index: u64) -> Vec<Row> {
         tags: vec![Tag::Doer(&audit_entry.by.user).into()],
         body: wire::audit_entry_to(audit_entry, unix_ms).encode_to_vec(),
     });
-    jobs.chain(audit_entries).collect()
+    jobs.chain(audit_entries).chain(super::usage::rows_of(ledger, effects, index)).collect()
 }

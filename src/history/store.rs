@@ -12,7 +12,8 @@ use redb::{
     StorageError, Table, TableDefinition, WriteTransaction,
 };
 
-use super::{Key, Kind, Row, quota};
+use super::usage::Entry;
+use super::{Key, Kind, Loss, Missing, Row, quota};
 use crate::config::files;
 use crate::model::limits;
 
@@ -32,6 +33,8 @@ fn table(kind: Kind) -> TableDefinition<'static, Key, &'static [u8]> {
     TableDefinition::new(match kind {
         Kind::Job => "jobs",
         Kind::AuditEntry => "deeds",
+        Kind::Usage => "usage",
+        Kind::Missing => "missing",
     })
 }
 
@@ -122,6 +125,32 @@ fn over_limit(view: &ReadTransaction, kind: Kind, limit: u64) -> Result<Vec<Key>
         }
     }
     Ok(due)
+}
+
+/// Notes that the rows of use at `keys` are about to go, so that no bill is too low without saying so.
+/// Each user has one such note, which covers everything up to the last row that they have lost.
+fn note_missing_usage(change: &WriteTransaction, keys: &[Key]) -> Result<(), Error> {
+    let mut latest = BTreeMap::new();
+    for key in keys {
+        let rows = change.open_table(table(Kind::Usage))?;
+        let Some(stored) = rows.get(key)? else { continue };
+        for record in Row::from_bytes(stored.value())?.decode::<Entry>()?.records {
+            let until: &mut u64 = latest.entry(record.user).or_default();
+            *until = key.0.max(*until);
+        }
+    }
+    let mut notes = Tables::open(change, Kind::Missing)?;
+    for (user, until_unix_ms) in latest {
+        let row = Missing { since_unix_ms: 0, until_unix_ms, cause: Loss::OverLimit(user) }.row();
+        let tag = row.tags[0].as_str();
+        let earlier = notes.tags.range((tag, 0, 0)..=(tag, u64::MAX, u64::MAX))?.next_back().transpose()?;
+        let earlier = earlier.map(|(found, _)| (found.value().1, found.value().2));
+        if earlier.is_none_or(|earlier| earlier < row.key) {
+            earlier.into_iter().try_for_each(|key| notes.remove(key))?;
+            notes.put(&row)?;
+        }
+    }
+    Ok(())
 }
 
 /// The rows of one kind, with the tables that must change with them.
@@ -300,6 +329,9 @@ impl Store {
         drop(view);
         if !due.is_empty() {
             self.write(|change| {
+                if kind == Kind::Usage {
+                    note_missing_usage(change, &due)?;
+                }
                 let mut tables = Tables::open(change, kind)?;
                 due.iter().try_for_each(|&key| tables.remove(key))
             })?;

@@ -7,6 +7,7 @@ pub mod amounts;
 pub mod hosts;
 mod jobs;
 mod models;
+pub mod moments;
 mod nodes;
 mod policy;
 mod requests;
@@ -24,7 +25,7 @@ pub use nodes::{
     SIMULATED_CPU_MILLI, SIMULATED_MEMORY_MIB, parse_labels, parse_nodes, simulated_node, simulated_nodes,
     stand_in_uuid,
 };
-pub use policy::{instant, parse_policy, policy_json, policy_settings, policy_text};
+pub use policy::{date, instant, parse_policy, policy_json, policy_settings, policy_text};
 pub use requests::parse_requests;
 pub use sbatch::Batch;
 pub use text::{Source, decode};

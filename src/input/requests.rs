@@ -12,15 +12,17 @@ const MIG: Column = &["mig", "mig_profile"];
 const PRIORITY: Column = &["priority"];
 pub(super) const QUEUE: Column = &["queue"];
 pub(super) const CLASS: Column = &["class"];
+const PROJECT: Column = &["project"];
 
 /// The columns of a request beside `gpus`.
 pub(super) const OPTIONAL: [Column; 8] = [NAME, GPU_MILLI, GPU_MEMORY, MIG, CPUS, MEMORY, MODELS, PRIORITY];
 
 /// Reads and checks a whole trace.
 pub fn parse_requests(source: &Source) -> Result<Vec<api::Request>, FileError> {
-    table::read(source, &[GPUS], &[&OPTIONAL[..], &[QUEUE, CLASS]].concat(), |row| {
+    table::read(source, &[GPUS], &[&OPTIONAL[..], &[QUEUE, CLASS, PROJECT]].concat(), |row| {
         let (queue, class) = (row.text(QUEUE).map(Into::into), row.text(CLASS).map(Into::into));
-        let request = api::Request { queue, class, ..request_in(row)? };
+        let request =
+            api::Request { queue, class, project: row.text(PROJECT).map(Into::into), ..request_in(row)? };
         wire::request_from(&request).map(|_| request)
     })
 }

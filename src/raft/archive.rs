@@ -11,7 +11,8 @@ use tonic::Code;
 
 use super::{Lane, Member, blocking, pb};
 use crate::config::unix_ms;
-use crate::history::{Gap, Row};
+use crate::history::{Gap, Loss, Missing, Row};
+use crate::model::CHARGES_FORMAT;
 
 const INTERVAL: Duration = Duration::from_secs(1);
 /// For each part of a copy.
@@ -50,7 +51,15 @@ impl Member {
                 }
                 if is_whole || has_all {
                     let history = self.history.clone();
-                    let _tried_again = blocking(move || history.close_gap(gap)).await;
+                    let has_bills = self.replica.peek(|it| it.ledger.format() >= CHARGES_FORMAT);
+                    let missing = Missing {
+                        since_unix_ms: gap.since_unix_ms,
+                        until_unix_ms: unix_ms(),
+                        cause: Loss::NoCopy,
+                    };
+                    let note = Vec::from_iter((has_bills && !is_whole).then(|| missing.row()));
+                    let _tried_again =
+                        blocking(move || history.import(&note).and_then(|()| history.close_gap(gap))).await;
                     copied.clear();
                 }
             }

@@ -43,7 +43,7 @@ pub fn lease(lease: &api::Lease) -> Value {
         "simulated": lease.simulated, "submitted": time(lease.submitted_unix_ms),
         "request": asked(&request), "idle": lease.idle, "ended": lease.ended_unix_ms.map(time),
         "gpu_hours": lease.gpu_hours, "started": lease.started_unix_ms.map(time), "time_left": seconds(lease.time_left_ms),
-        "used": job.used.as_ref().map(used),
+        "used": job.used.as_ref().map(used), "project": request.project,
     })
 }
 

@@ -21,6 +21,7 @@ pub fn request_from(request: &api::Request) -> Result<Request, Invalid> {
         queue: request.queue.as_deref().map(|name| exact_name("queue", name)).transpose()?,
         class: request.class.as_deref().map(|name| class_name("class", name)).transpose()?,
         is_unprivileged: None,
+        project: request.project.as_deref().map(|name| Name::parse("project", name)).transpose()?,
     })
 }
 
@@ -121,6 +122,7 @@ pub(super) fn request_to(request: &Request, grace: Span) -> api::Request {
         name: request.name.as_ref().map(ToString::to_string),
         queue: request.queue.as_ref().map(ToString::to_string),
         class: request.class.as_ref().map(ToString::to_string),
+        project: request.project.as_ref().map(ToString::to_string),
     }
 }
 

@@ -164,6 +164,7 @@ pub fn request(gpus: u32, priority: Priority) -> Request {
         queue: None,
         class: None,
         is_unprivileged: None,
+        project: None,
     }
 }
 

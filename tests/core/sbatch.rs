@@ -52,7 +52,6 @@ fn each_line_has_slurms_meaning() {
 #[test]
 fn what_is_not_honoured_is_named_with_its_line() {
     for lines in [
-        "--account=lab",
         "-C a100",
         "--qos high",
         "--exclusive",

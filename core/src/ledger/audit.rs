@@ -146,6 +146,7 @@ mod tests {
             queue: None,
             class: None,
             is_unprivileged: None,
+            project: None,
         };
         let submit = |n| Command::Submit {
             user: "ada".into(),

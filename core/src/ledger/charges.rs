@@ -6,9 +6,10 @@
 
 use std::sync::Arc;
 
-use super::Ledger;
+use super::{Effects, Ledger};
 use crate::model::{
-    AccountOwner, CHARGES_FORMAT, Charge, GpuTime, Grant, Lease, Name, Outcome, Rules, Slice, Span, State,
+    AccountOwner, BENCH_PREFIX, CHARGES_FORMAT, Charge, GpuTime, Grant, Lease, Name, Outcome, Ppm, Rules,
+    Slice, Span, State, UsageRecord,
 };
 
 /// The wall clock and cluster time drift apart by less than this without an outage.
@@ -61,6 +62,39 @@ impl Ledger {
         }
     }
 
+    /// `charge` as bills count it: one record for each model among the GPUs that `lease` holds.
+    fn usage_records(&self, lease: &Lease, charge: &Charge) -> Vec<UsageRecord> {
+        // Only an admin's benchmark has such a node, and it is no use of the fleet.
+        let is_of_a_benchmark = lease.request.is_unprivileged.is_none()
+            && lease.slices().first().is_some_and(|slice| slice.node.starts_with(BENCH_PREFIX));
+        if charge.span.0 == 0 || is_of_a_benchmark {
+            return Vec::new();
+        }
+        let known = self.gpus_in(lease.slices());
+        let unknown = Ppm(charge.gpus.0.saturating_sub(known.total().0));
+        let models = known.iter().map(|(model, gpus)| (Some(model.clone()), gpus)).chain([(None, unknown)]);
+        let record = |(model, gpus)| UsageRecord {
+            user: lease.user.clone(),
+            queues: charge.queues.clone(),
+            project: lease.request.project.clone(),
+            class: lease.request.class.clone(),
+            model,
+            gpus,
+            began_unix_ms: charge.began_unix_ms,
+            span: charge.span,
+            is_credit: false,
+        };
+        models.filter(|(_, gpus)| gpus.0 > 0).map(record).collect()
+    }
+
+    /// What the jobs and leases that hold GPUs have used since their last records.
+    pub fn running_usage(&self) -> impl Iterator<Item = UsageRecord> {
+        self.all_holders().flat_map(|lease| {
+            let grant = lease.held().expect("a holder has a grant");
+            self.usage_records(lease, &self.charge(lease, grant, &self.rules, self.now() - grant.at))
+        })
+    }
+
     /// How long the attempt of `lease` has really taken, now that it is over.
     fn time_used(&self, lease: &Lease, grant: &Grant, outcome: Option<Outcome>) -> Span {
         let counted = self.now() - grant.at;
@@ -78,12 +112,14 @@ impl Ledger {
     }
 
     /// Records the attempt that `before` has and `after` no longer has. The meters must have been read.
-    pub(super) fn close_charge(&mut self, before: &Lease, after: &mut Lease) {
+    pub(super) fn close_charge(&mut self, before: &Lease, after: &mut Lease, effects: &mut Effects) {
         let Some(grant) = before.held().filter(|_| self.keeps_charges()) else { return };
         let (counted, used) = (self.now() - grant.at, self.time_used(before, grant, after.outcome()));
         after.ran = Some(Span(before.ran.map_or(0, |ran| ran.0).saturating_add(used.0)));
+        let charge = self.charge(before, grant, &self.rules, used);
+        effects.usage.extend(self.usage_records(before, &charge));
         if let Some(job) = &mut after.job {
-            self.charge(before, grant, &self.rules, used).add_to(job.charges.get_or_insert_default());
+            charge.add_to(job.charges.get_or_insert_default());
         }
         if used != counted {
             self.correct_meters_of(before, Slice::total_gpus(&grant.slices), (counted, used));
@@ -92,17 +128,24 @@ impl Ledger {
 
     /// After a change of policy, leaves all past use where it was under the `earlier` rules. The meters
     /// must have been read.
-    pub(super) fn keep_past_use_in_place(&mut self, earlier: &Rules) {
+    pub(super) fn keep_past_use_in_place(&mut self, earlier: &Rules, effects: &mut Effects) {
         if !self.keeps_charges() {
             return;
         }
-        let has_moved = |job: &&Arc<Lease>| {
-            job.job.is_some() && earlier.queue_node_of(job).path != self.rules.queue_node_of(job).path
-        };
+        let has_moved =
+            |lease: &&Arc<Lease>| earlier.queue_node_of(lease).path != self.rules.queue_node_of(lease).path;
         for lease in self.all_holders().filter(has_moved).cloned().collect::<Vec<_>>() {
             let grant = lease.held().expect("a holder has a grant");
             let so_far = self.now() - grant.at;
             let charge = self.charge(&lease, grant, earlier, so_far);
+            effects.usage.extend(self.usage_records(&lease, &charge));
+            if lease.job.is_none() {
+                let credits = self.usage_records(&lease, &self.charge(&lease, grant, &self.rules, so_far));
+                effects
+                    .usage
+                    .extend(credits.into_iter().map(|record| UsageRecord { is_credit: true, ..record }));
+                continue;
+            }
             let job = self.live.get_mut(&lease.id).and_then(|lease| Arc::make_mut(lease).job.as_mut());
             let job = job.expect("just found");
             charge.add_to(job.charges.get_or_insert_default());

@@ -30,7 +30,7 @@ pub struct Footprint {
 type DistinctRequest = (Request, Option<LeaseId>);
 
 fn distinct(request: &Request, throttled_array: Option<LeaseId>) -> DistinctRequest {
-    (Request { name: None, ttl: Span(0), ..request.clone() }, throttled_array)
+    (Request { name: None, project: None, ttl: Span(0), ..request.clone() }, throttled_array)
 }
 
 fn request_of(lease: &Lease) -> DistinctRequest {

@@ -38,7 +38,8 @@ use crate::model::{
     Account, AccountOwner, AuditEntry, Avoid, BASE_FORMAT, Batch, Blob, BlobId, CalendarState, Caller,
     Command, Credential, Dependency, Disabled, Epoch, Event, EventKind, FORMAT, FencingToken, Format, Halt,
     Invitation, Lease, LeaseId, Marks, NodeName, Policy, Ppm, Program, Proposal, Refusal, RefusalKind,
-    RequestKey, Restore, Retained, Revision, Rules, SecretHash, Shared, Span, Time, Unit, UserName, limits,
+    RequestKey, Restore, Retained, Revision, Rules, SecretHash, Shared, Span, Time, Unit, UsageRecord,
+    UserName, limits,
 };
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -119,6 +120,12 @@ pub struct Effects {
     /// Nodes whose hardware, state or wanted jobs have changed.
     pub nodes: Vec<NodeName>,
     pub audit_entries: Vec<AuditEntry>,
+    /// What the attempts and leases that are over have used.
+    pub usage: Vec<UsageRecord>,
+    /// Records of use begin with this entry, and some work has ended before.
+    pub has_unrecorded_past: bool,
+    /// The cluster goes on without what happened after this time.
+    pub lost_since_unix_ms: Option<u64>,
 }
 
 impl Ledger {
@@ -200,7 +207,7 @@ impl Ledger {
                 let before = std::mem::replace(&mut self.policy, Arc::new(policy.clone()));
                 let earlier_rules = self.rules.clone();
                 self.derive_rules();
-                self.keep_past_use_in_place(&earlier_rules);
+                self.keep_past_use_in_place(&earlier_rules, effects);
                 self.recount_accounts();
                 if before.devices != policy.devices {
                     self.nodes.clone().keys().for_each(|name| self.retune(name, effects));
@@ -275,7 +282,10 @@ impl Ledger {
                 "format {format} is not a later one that this build knows"
             ));
         }
+        let kept_charges = self.keeps_charges();
         self.format = Some(format);
+        effects.has_unrecorded_past =
+            !kept_charges && self.keeps_charges() && self.leases(0, true).any(|lease| lease.ran.is_some());
         self.regroup_ended();
         // A new cluster has nothing to tell of.
         if self.clock.epoch > 1 {

@@ -124,6 +124,10 @@ pub const MOST_HISTORY_JOBS: u32 = 100_000_000;
 pub const FULL_HISTORIES: u64 = 4;
 /// A job or an audit entry counts once for each so many bytes that it has begun.
 pub const HISTORY_ROW_BYTES: usize = 2 << 10;
+/// The rows of use that each user keeps, and as many of brief use. A greater `max_jobs` raises it.
+pub const USAGE_ROWS: u32 = 1_000_000;
+/// The rows of one bill, which has no pages.
+pub const BILL_BYTES: usize = 3 << 20;
 /// Logs of attempts that are over, which a node keeps and can tell a restored cluster of.
 pub const KEPT_ATTEMPTS: usize = 20_000;
 /// After the wait of a restore, how long an agent that is in touch may take to clear its node.

@@ -43,6 +43,7 @@ pub use lease::slice::{GpuPart, Isolation, Slice};
 pub use lease::state::{
     Cause, Claim, FencingToken, Grant, GrantOrigin, Lease, LeaseId, LeaseView, Notice, Outcome, State,
 };
+pub use lease::usage::UsageRecord;
 pub use lease::used::Used;
 pub use log::command::{Batch, Command, Proposal, Right, Submission};
 pub use log::event::{Event, EventKind};

@@ -66,6 +66,7 @@ class Lease:
     exit_code: int | None
     user: str = field(repr=False)
     queue: str = field(repr=False)
+    project: str | None = field(repr=False)
     attempt: int = field(repr=False)
     token: int | None = field(repr=False)
     nodes: tuple[str, ...] = field(repr=False)
@@ -107,6 +108,7 @@ def lease_from(raw: dict[str, Any]) -> Lease:
         exit_code=job.get("exit_code"),
         user=raw["user"],
         queue=raw["queue"],
+        project=raw["request"].get("project"),
         attempt=raw["attempt"],
         token=raw.get("token"),
         nodes=tuple(part["node"] for part in raw["slices"]),

@@ -28,6 +28,7 @@ class Request(TypedDict, total=False):
     priority: int | None
     queue: str | None
     class_: str | None
+    project: str | None
     grace: Duration | None
     time: Duration | None
     ttl: Duration | None
@@ -78,6 +79,7 @@ _FIELDS: dict[str, tuple[str, Callable[[str, object], object]]] = {
     "priority": ("priority", _amounts.whole),
     "queue": ("queue", text),
     "class_": ("class", text),
+    "project": ("project", text),
     "grace": ("grace_ms", _amounts.millis),
     "time": ("time_limit_ms", _amounts.time_limit),
     "ttl": ("ttl_ms", _amounts.millis),

@@ -67,6 +67,7 @@ impl Fleet {
             queue: None,
             class: None,
             is_unprivileged: None,
+            project: None,
         }
     }
 }

@@ -1,5 +1,6 @@
 //! The commands that show the fleet, and take parts of it out of service.
 
+pub mod bill;
 pub mod concerns;
 pub mod dashboard;
 pub mod health;

@@ -7,7 +7,7 @@ use crate::cli::failure::{Failure, Outcome};
 use crate::cli::output::{self, or_blank};
 use crate::cli::{csv, json};
 use crate::client::{self, Client};
-use crate::input::{self, JobId, amounts};
+use crate::input::{self, JobId};
 use crate::model::{Invalid, RefusalKind, count, limits};
 use crate::wire::api;
 
@@ -49,12 +49,7 @@ pub struct HistoryArgs {
 }
 
 fn moment(text: &str) -> Result<u64, Invalid> {
-    match text.contains('-') {
-        true => input::instant("it", text.trim(), &jiff::tz::TimeZone::system()),
-        false => {
-            amounts::duration("it", text).map(|ago| crate::config::unix_ms().saturating_sub(ago.as_millis()))
-        }
-    }
+    input::moments::moment("it", text, &jiff::tz::TimeZone::system(), crate::config::unix_ms())
 }
 
 impl Args {
@@ -108,13 +103,14 @@ fn flat(job: &api::Lease) -> serde_json::Value {
     let used = [("gpus", job.last_gpus().into()), ("gpu_hours", job.gpu_hours.unwrap_or(0.0).into())];
     let measured = ["max_memory_mib", "cpu_seconds", "max_gpu_memory_mib", "mean_gpu_utilization"]
         .map(|key| (key, all["used"][key].clone()));
-    let later = measured.into_iter().chain([("started", all["started"].clone())]);
+    let later = measured.into_iter().chain(["started", "project"].map(|key| (key, all[key].clone())));
     columns.into_iter().map(|key| (key, all[key].clone())).chain(used).chain(later).collect()
 }
 
 fn flat_attempt(&(job, charge): &(&api::Lease, &api::Charge)) -> serde_json::Value {
     let mut row = serde_json::json!({"id": job.id, "name": name_of(job), "user": job.user});
     json::charge(charge).as_object().into_iter().flatten().for_each(|(key, value)| row[key] = value.clone());
+    row["project"] = job.request.as_ref().and_then(|request| request.project.clone()).into();
     row
 }
 
@@ -184,8 +180,8 @@ pub async fn history(
     if is_csv {
         return csv::print(&flat(&api::Lease::default()), jobs.iter().map(flat));
     }
-    let header = ["ID", "NAME", "USER", "QUEUE", "OUTCOME", "CODE", "ENDED", "RAN", "WHERE"];
-    global.list(&jobs, json::lease, (header, "no such job has ended"), |job| {
+    let header = ["ID", "NAME", "USER", "QUEUE", "OUTCOME", "CODE", "ENDED", "RAN", "WHERE", "PROJECT"];
+    global.list_sparse(&jobs, json::lease, (header, 9, "no such job has ended"), |job| {
         [
             job.id.to_string(),
             or_blank(name_of(job)),
@@ -196,6 +192,7 @@ pub async fn history(
             or_blank(job.ended_unix_ms.map(output::when)),
             or_blank(job.run_ms.map(output::elapsed)),
             show::place(job),
+            or_blank(job.request.as_ref().map(api::Request::project)),
         ]
     })
 }

@@ -28,6 +28,9 @@ pub struct Selector {
     /// Only those in this queue and the queues below it
     #[arg(long, value_name = "NAME")]
     pub queue: Option<String>,
+    /// Only those of this project
+    #[arg(long, value_name = "NAME")]
+    project: Option<String>,
     /// Only those that are queued, running, stopping, paused or ended; several may be joined by commas
     #[arg(long, value_name = "STATUS", value_delimiter = ',', value_parser = status)]
     status: Vec<LeaseStatus>,
@@ -88,7 +91,11 @@ pub fn index_of(lease: &Lease) -> Option<u32> {
 
 impl Selector {
     pub fn is_empty(&self) -> bool {
-        self.user.is_none() && self.queue.is_none() && self.name.is_none() && !self.tells_members_apart()
+        self.user.is_none()
+            && self.queue.is_none()
+            && self.name.is_none()
+            && self.project.is_none()
+            && !self.tells_members_apart()
     }
 
     /// Whether it is about single members of arrays, which a list then shows one by one.
@@ -106,6 +113,8 @@ impl Selector {
         let name = lease.request.as_ref().map_or("", |request| request.name());
         self.array.is_none_or(|array| array_of(lease) == Some(array))
             && self.name.as_ref().is_none_or(|pattern| fits(pattern, name))
+            && (self.project.is_none()
+                || lease.request.as_ref().is_some_and(|request| request.project == self.project))
             && self.user.as_ref().is_none_or(|user| user == EVERYONE || *user == lease.user)
             && (self.status.is_empty() || self.status.contains(&lease.status()))
             && (self.outcome.is_empty() || self.outcome.contains(&lease.outcome()))

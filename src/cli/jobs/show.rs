@@ -79,6 +79,7 @@ fn describe(lease: &Lease) -> io::Result<()> {
         ("asked for", asked.unwrap_or_default()),
         ("queue", lease.queue().into()),
         ("class", request.class().into()),
+        ("project", request.project().into()),
         ("priority", priority(lease, request.priority)),
         ("token", or_blank(lease.token)),
     ];

@@ -14,7 +14,7 @@ use jiff::tz::TimeZone;
 use toml::de::{DeTable, DeValue};
 use toml_edit::{DocumentMut, Item, Table};
 
-pub use dates::instant;
+pub use dates::{date, instant};
 use entry::Places;
 use kinds::Shown;
 

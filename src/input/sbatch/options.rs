@@ -152,7 +152,7 @@ impl Batch {
             "parsable" | "quiet" => {}
             "test-only" | "hetjob" => return Err(Invalid::new(name, "cannot be honoured, and the job would be another without it; remove it")),
             "constraint" => return Ok(Fate::Not("choose GPUs with --model, --min-gpu-memory or --min-capability")),
-            "account" => return Ok(Fate::Not("use is counted for the queue, which --partition names")),
+            "account" => request.project = named()?,
             "qos" | "nice" | "priority" => return Ok(Fate::Not("give --class or --priority")),
             "mail-type" | "mail-user" => return Ok(Fate::Not("no mail is sent; use `gpulease wait`, or a webhook")),
             "exclusive" => return Ok(Fate::Not("others may run on its nodes, unless it asks for all their CPUs")),

@@ -22,6 +22,7 @@ pub fn of(path: &str) -> Option<(Needs, Load)> {
         ("Broker", "WhoAmI") => (AnyToken, Light),
         ("Broker", "Check" | "GetPolicy" | "CreateSignInCode" | "SignOut") => (Viewer, Light),
         ("Broker", "GetOverview" | "GetTrend" | "FindLocalNodes") => (Viewer, Heavy),
+        ("Broker", "SumUsage") => (Viewer, Heavy),
         ("Broker", "GetLease" | "Watch") => (Viewer, Waiting),
         ("Broker", "ListLeases" | "ListNodes" | "ListQueues" | "ListUsage" | "ListHistory" | "Explain") => {
             (Viewer, Heavy)

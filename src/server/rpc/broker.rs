@@ -283,6 +283,14 @@ impl Broker for Coordinator {
             .map(Response::new)
     }
 
+    async fn sum_usage(
+        &self,
+        call: Request<api::SumUsageRequest>,
+    ) -> Result<Response<api::SumUsageResponse>> {
+        let (applied, _) = self.read(&bearer(call.metadata())?).await?;
+        self.bill(applied, call.get_ref()).await.map(Response::new)
+    }
+
     async fn import_nodes(
         &self,
         call: Request<api::ImportNodesRequest>,

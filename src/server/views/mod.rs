@@ -1,6 +1,7 @@
 //! Read-only views of the ledger, for lists, the dashboard and the metrics.
 
 pub mod accounts;
+pub mod bill;
 pub mod census;
 pub mod gauges;
 pub mod history;

@@ -116,6 +116,7 @@ impl Cluster {
             queue: job.queue.clone().filter(|queue| rules.queue(queue).is_some()),
             class: job.class.clone().filter(|_| is_ours),
             is_unprivileged: None,
+            project: None,
         };
         // A job is not refused for a limit that it never asked for.
         if let Some(most) = rules.class_of(&request).and_then(|class| class.time_limit) {

@@ -120,10 +120,13 @@ impl Ledger {
 
     /// Gives up the lost changes, and recovers as from a backup that was made at the fork.
     pub(crate) fn leave_halt(&mut self, wait: Span, effects: &mut Effects) -> Result<(), Violation> {
-        if self.halt.is_none() {
-            return Ok(conflict("the cluster is not halted".into())?);
-        }
-        Ok(self.begin_recovery(self.unix_ms(), wait, effects)?)
+        let Some(halt) = &self.halt else { return Ok(conflict("the cluster is not halted".into())?) };
+        // The time of the fork is not known, but an epoch that gave a token before it began earlier.
+        let earlier = self.epochs.iter().rfind(|epoch| epoch.before.token < halt.at_fork.token);
+        let lost_since_unix_ms = earlier.map_or(0, |epoch| epoch.began_unix_ms);
+        self.begin_recovery(self.unix_ms(), wait, effects)?;
+        effects.lost_since_unix_ms = Some(lost_since_unix_ms);
+        Ok(())
     }
 
     /// Ends each grant after `last_token`, since somebody in the lost changes may hold the same token.

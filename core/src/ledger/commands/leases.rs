@@ -239,7 +239,7 @@ impl Ledger {
         }
         if before.as_ref().is_some_and(|before| before.held().is_some()) != lease.held().is_some() {
             self.read_meters_of(&lease);
-            before.iter().for_each(|before| self.close_charge(before, &mut lease));
+            before.iter().for_each(|before| self.close_charge(before, &mut lease, effects));
         }
         if let Some(before) = &before {
             self.unindex_lease(before);

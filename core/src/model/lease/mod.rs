@@ -8,4 +8,5 @@ pub mod reliance;
 pub mod request;
 pub mod slice;
 pub mod state;
+pub mod usage;
 pub mod used;

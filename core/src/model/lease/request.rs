@@ -86,6 +86,9 @@ pub struct Request {
     /// Set when the request is admitted, unless an admin made it: see [`crate::model::Rules::priorities`].
     #[n(9)]
     pub is_unprivileged: Option<bool>,
+    /// What its use is billed to. It has no bearing on scheduling.
+    #[n(10)]
+    pub project: Option<Name>,
 }
 
 /// One call to acquire.

@@ -40,6 +40,8 @@ impl Command {
             Command::UseInvitation(_) | Command::Invite(Invitation { uses: Some(_), .. }) => {
                 (ROTATION_FORMAT, "this")
             }
+            Command::Submit { request, .. } if request.project.is_some() => (CHARGES_FORMAT, "a project"),
+            Command::SubmitJobs(new) if new.request.project.is_some() => (CHARGES_FORMAT, "a project"),
             Command::ForbidRestart(_) => (6, "forbidding a restart"),
             Command::Kill { .. } => (6, "ending a job without its grace"),
             Command::Disable { .. } | Command::Enable(_) => (6, "disabling a user"),

@@ -84,6 +84,7 @@ impl<'a> Survey<'a> {
             queue: None,
             class: None,
             is_unprivileged: None,
+            project: None,
         };
         Survey { ledger, nobody: "".into(), plain_job, backfills: foresee_backfill_reservations(ledger) }
     }

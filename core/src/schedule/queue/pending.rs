@@ -65,7 +65,7 @@ fn kind_of(lease: &Lease) -> Kind {
     let job = lease.job.as_deref();
     Kind {
         user: lease.user.clone(),
-        request: Request { name: None, ttl: Span(0), grace: None, ..(*lease.request).clone() },
+        request: Request { name: None, project: None, ttl: Span(0), grace: None, ..(*lease.request).clone() },
         grace: lease.grace,
         throttled_array: job.and_then(|job| job.throttle()).map(|(array, _)| array),
         is_attached: job.is_some_and(|job| job.spec.is_attached),
