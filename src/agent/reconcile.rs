@@ -71,6 +71,8 @@ pub async fn run(
         state.take_in(news);
     }
     let client = Client::new(config)?.with_timeout(CALL_TIMEOUT);
+    let sending =
+        state.output_ends.start(state.home.paths.clone(), client.clone(), state.settings.name.clone());
     let (report, poll, reported) = (Fuse::terminated(), Fuse::terminated(), Instant::now());
     let mut agent = Agent {
         state,
@@ -94,6 +96,7 @@ pub async fn run(
     loop {
         agent.state.act();
         if agent.state.has_finished_shutdown() {
+            sending.finish().await;
             return Ok(());
         }
         let report_at = agent.make_calls();

@@ -15,6 +15,7 @@ use super::devices::xids::Xids;
 use super::home::Home;
 use super::jobs::check_runner::CheckRunner;
 use super::jobs::lifecycle::Attempt;
+use super::jobs::output_ends::OutputEnds;
 use super::jobs::past::Recollection;
 use super::maintenance::checks::Checks;
 use super::maintenance::remediation::{Maintenance, Means, boot_in};
@@ -36,6 +37,7 @@ pub struct State {
     pub home: Home,
     pub reconciler: Reconciler,
     pub xids: Xids,
+    pub output_ends: OutputEnds,
     /// There is news for the ledger.
     pub is_dirty: bool,
     pub readiness: Readiness,
@@ -87,6 +89,7 @@ impl State {
             settings,
             home,
             reconciler: Reconciler::default(),
+            output_ends: OutputEnds::default(),
             is_dirty: true,
             readiness: Readiness::Unknown,
             shutdown: None,
@@ -107,6 +110,7 @@ impl State {
             objection: None,
             recollection: None,
         };
+        state.home.retired().for_each(|token| state.output_ends.follow(token));
         for token in state.home.attempts()? {
             state.adopt(token)?;
         }

@@ -51,6 +51,10 @@ impl Client {
         rpc!(self, Kind::Read, AgentsClient<_>, deliver, call).await.map(drop)
     }
 
+    pub(crate) async fn keep_output(&self, call: api::KeepOutputRequest) -> Result<api::KeepOutputResponse> {
+        Ok(rpc!(self, Kind::Slow(0), AgentsClient<_>, keep_output, call).await?.answer)
+    }
+
     pub(crate) async fn measure(&self, call: api::MeasureRequest) -> Result<()> {
         rpc!(self, Kind::Read, AgentsClient<_>, measure, call).await.map(drop)
     }

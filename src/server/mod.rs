@@ -9,6 +9,7 @@ mod answers;
 mod driver;
 mod forward;
 mod intake;
+mod kept;
 mod listener;
 mod receipts;
 mod relay;
@@ -37,6 +38,7 @@ use tonic::transport::Server;
 use crate::backup::Recipients;
 use crate::config::{CoordinatorConfig, DashboardCertificate, Keys, tls};
 use crate::model::{Format, limits};
+use crate::raft::pb::peer_data_server::PeerDataServer;
 use crate::raft::pb::peer_keys_server::PeerKeysServer;
 use crate::raft::{DataDir, Gate, Identity, Member, PeerService, Peers, Threads};
 use crate::wire;
@@ -81,6 +83,7 @@ struct Shared {
     /// It bounds `calls`.
     intake: intake::Intake,
     errands: relay::Errands,
+    output_ends: kept::output::OutputEnds,
     telemetry: telemetry::Telemetry,
     overviews: views::overview::Overviews,
     trends: trends::Trends,
@@ -155,6 +158,7 @@ pub async fn start(dir: &Path, max_format: Format) -> io::Result<Started> {
             calls,
             intake: Default::default(),
             errands: Default::default(),
+            output_ends: kept::output::OutputEnds::open(dir)?,
             telemetry: Default::default(),
             overviews: Default::default(),
             trends: Default::default(),
@@ -199,6 +203,10 @@ impl Started {
             .add_service(reflection().build_v1().map_err(io::Error::other)?)
             .add_service(reflection().build_v1alpha().map_err(io::Error::other)?)
             .add_service(PeerService::serve(member.clone(), &coordinator.config.cluster_id))
+            .add_service(PeerDataServer::with_interceptor(
+                coordinator.clone(),
+                Gate::of(&coordinator.config.cluster_id),
+            ))
             .add_service(PeerKeysServer::with_interceptor(
                 coordinator.clone(),
                 Gate::of(&coordinator.config.cluster_id),

@@ -55,7 +55,7 @@ pub struct Entry {
 }
 
 /// The shim's end of the line to a process that is entering.
-pub struct Line(UnixStream);
+pub struct Line(pub(super) UnixStream);
 
 impl Entry {
     pub(super) fn spawn(
@@ -87,14 +87,14 @@ impl Entry {
             let wired = dup2_stdin(&stdin).and(dup2_stdout(&stdout)).and(dup2_stderr(&stderr));
             // One that hangs must not keep the record locked, nor a job reach it through /proc/self/fd.
             let closed = wired.map_err(io::Error::from).and_then(|()| close_others(Some(theirs.as_raw_fd())));
-            let Err(failure) = closed.map_err(Ending::node_fault).and_then(|()| self.enter());
+            let Err(failure) = closed.map_err(Ending::node_fault).and_then(|()| self.enter(&theirs));
             tell(&theirs, &failure)
         };
         // SAFETY: by the caller's word.
         Ok((children.start(|| unsafe { fork(life) })?, Line(ours)))
     }
 
-    fn enter(&self) -> Result<Infallible, Ending> {
+    fn enter(&self, line: &UnixStream) -> Result<Infallible, Ending> {
         self.leave_the_shim().map_err(Ending::node_fault)?;
         let wrong = |what: &str, path: &dyn std::fmt::Display, error: io::Error| {
             let cause = error.to_string();
@@ -115,6 +115,7 @@ impl Entry {
             let file = File::options().create(true).append(true).open(path);
             let both = file.and_then(|file| Ok((file.try_clone()?, file)));
             let (out, err) = both.map_err(|error| wrong("the output file", &path.display(), error))?;
+            let _the_log_goes_without = super::output_file::hand_over(line, path, &out);
             let _unread = writeln!(
                 io::stderr(),
                 "gpulease: the output goes to {}",
@@ -199,7 +200,7 @@ pub fn main(descriptor: &str) -> io::Result<()> {
     fcntl(&line, FcntlArg::F_SETFD(FdFlag::FD_CLOEXEC))?;
     let mut text = String::new();
     BufReader::new(&line).read_line(&mut text)?;
-    let Err(failure) = serde_json::from_str::<Entry>(&text)?.enter();
+    let Err(failure) = serde_json::from_str::<Entry>(&text)?.enter(&line);
     std::process::exit(tell(&line, &failure).into())
 }
 

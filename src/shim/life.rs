@@ -18,6 +18,7 @@ use super::cgroup::scope;
 use super::leftovers::{self, Leftovers};
 use super::log::Writer;
 use super::orders::Running;
+use super::output_file::Copier;
 use super::process::{Process, Streams};
 use super::record::{Blame, Ending, Record, boot_id};
 use super::watch::{Event, IDLE, LOOK, Watch};
@@ -166,6 +167,7 @@ fn run(
         std::thread::spawn(move || container::await_pull(&job.plan.footprint));
     }
 
+    let copier = job.plan.output.as_ref().and_then(|_| Copier::start(job.own.clone()).ok());
     let watch = Watch::keep(&job, &inbox, record);
     let execs = lock(&job.execs).take().unwrap_or_default();
     let exit = children.exit_of(job.own.pid);
@@ -188,6 +190,7 @@ fn run(
         };
     clear(&footprint, children, !has_no_container, Vec::new, record);
     job.own.drain();
+    copier.into_iter().for_each(Copier::finish);
     remains.leftovers.note().iter().for_each(|note| job.own.note(note));
     if remains.was_out_of_memory {
         job.own.note(&format!("a process of the job {}", out_of_memory(&job.plan)));

@@ -23,6 +23,7 @@ pub mod members;
 pub mod meter;
 pub mod mps;
 mod orders;
+mod output_file;
 pub mod pinning;
 mod process;
 pub mod record;

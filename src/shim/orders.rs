@@ -17,6 +17,7 @@ use super::log::Writer;
 use super::process::{Process, Streams};
 use super::watch::Event;
 use super::{Errand, Order, Plan, Reply, Size, lock, start};
+use crate::model::frames::Stream;
 use crate::process::children::{Children, Exit};
 use crate::process::tree;
 
@@ -133,9 +134,9 @@ impl Running {
             process.drain();
             let failure = process.line.failure().and_then(|failure| failure.message);
             process.change(|output| {
-                failure
-                    .iter()
-                    .for_each(|why| output.log.write(true, format!("gpulease: {why}\n").as_bytes()));
+                failure.iter().for_each(|why| {
+                    output.log.write(Stream::Stderr, format!("gpulease: {why}\n").as_bytes())
+                });
                 output.code = Some(exit.map_or(1, |exit| exit.code()));
             });
         };

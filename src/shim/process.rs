@@ -14,6 +14,7 @@ use nix::unistd::Pid;
 use super::enter::{Entry, Line};
 use super::log::{FRAME_BYTES, Writer};
 use super::{OUTPUT_BYTES_PER_SECOND, Reply, Size, lock};
+use crate::model::frames::Stream;
 
 /// More than a pipe holds. What comes after that, once the command has gone, is from another.
 const LAST_BYTES: usize = 2 << 20;
@@ -86,7 +87,7 @@ impl Process {
             let (ours, theirs) = open_terminal(entry.account.uid)?;
             resize(&ours, size);
             let stdio = [theirs.try_clone()?, theirs.try_clone()?, theirs];
-            (stdio, Some(ours.try_clone()?), vec![(false, ours.try_clone()?)], Some(ours))
+            (stdio, Some(ours.try_clone()?), vec![(Stream::Stdout, ours.try_clone()?)], Some(ours))
         } else {
             let (stdin, out, err) = (streams.has_input.then(pipe).transpose()?.unzip(), pipe()?, pipe()?);
             // So that the job can open /dev/stdout.
@@ -94,7 +95,7 @@ impl Process {
                 std::os::unix::fs::fchown(end, Some(entry.account.uid), None)?;
             }
             let stdio = [stdin.0.map_or_else(|| File::open("/dev/null"), Ok)?, out.1, err.1];
-            (stdio, stdin.1, vec![(false, out.0), (true, err.0)], None)
+            (stdio, stdin.1, vec![(Stream::Stdout, out.0), (Stream::Stderr, err.0)], None)
         };
         input.iter().try_for_each(|file| fcntl(file, FcntlArg::F_SETFL(OFlag::O_NONBLOCK)).map(drop))?;
         entry.has_terminal = terminal.is_some();
@@ -127,7 +128,7 @@ impl Process {
 
     /// Adds a line of our own to the log.
     pub fn note(&self, text: &str) {
-        self.change(|output| output.log.write(true, format!("gpulease: {text}\n").as_bytes()));
+        self.change(|output| output.log.write(Stream::Stderr, format!("gpulease: {text}\n").as_bytes()));
     }
 
     fn wait_while(
@@ -144,7 +145,7 @@ impl Process {
         drop(self.wait_while(Duration::MAX, |output| !output.is_drained));
     }
 
-    fn pump(&self, mut sources: Vec<(bool, File)>) {
+    fn pump(&self, mut sources: Vec<(Stream, File)>) {
         let (mut buffer, mut after_exit, mut due) = (vec![0; FRAME_BYTES], 0, Instant::now());
         while !sources.is_empty() && after_exit < LAST_BYTES {
             let has_exited = self.output().has_exited;
@@ -156,11 +157,11 @@ impl Process {
             }
             let mut are_ready =
                 polled.iter().map(|it| it.any() == Some(true)).collect::<Vec<_>>().into_iter();
-            sources.retain_mut(|(is_stderr, file)| {
+            sources.retain_mut(|(stream, file)| {
                 match are_ready.next().filter(|&ready| ready).map(|_| file.read(&mut buffer)) {
                     None => true,
                     Some(Ok(length @ 1..)) => {
-                        self.store(*is_stderr, &buffer[..length]);
+                        self.store(*stream, &buffer[..length]);
                         after_exit += if has_exited { length } else { 0 };
                         due = due.max(Instant::now()) + Duration::from_secs_f64(length as f64 / rate as f64);
                         true
@@ -178,7 +179,7 @@ impl Process {
         self.change(|output| output.is_drained = true);
     }
 
-    fn store(&self, is_stderr: bool, data: &[u8]) {
+    pub fn store(&self, stream: Stream, data: &[u8]) {
         let is_needed = |output: &Output| {
             output.log.would_drop_to().zip(output.acknowledged).is_some_and(|(to, seen)| seen < to)
         };
@@ -186,8 +187,8 @@ impl Process {
         if output.log.would_drop_to().is_some() && !is_needed(&output) {
             output.log.rotate();
         }
-        output.log.write(is_stderr, data);
-        if is_stderr || self.terminal.is_some() {
+        output.log.write(stream, data);
+        if stream == Stream::Stderr || self.terminal.is_some() {
             output.tail.extend(&data[data.len().saturating_sub(TAIL_BYTES)..]);
             let excess = output.tail.len().saturating_sub(TAIL_BYTES);
             output.tail.drain(..excess);

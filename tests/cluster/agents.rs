@@ -67,7 +67,7 @@ fn a_job_on_a_silent_node_is_requeued_and_its_gpu_unused_until_the_old_attempt_i
     assert_eq!(job["job"]["past"][0]["reason"], "node a was lost");
     cluster.run("check 1 --token 1").exits(4);
     cluster.run("acquire --no-wait").exits(3);
-    cluster.run("logs 1").exits(1).says("node a is out of touch");
+    cluster.run("logs 1").exits(1).says("node a is silent");
 
     let next = cluster.submit("", &format!("! kill -0 {old}"));
     assert!(is_alive(old));

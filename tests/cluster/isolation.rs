@@ -177,15 +177,20 @@ fn a_process_that_cannot_be_killed_keeps_its_gpu_charged_and_no_other() {
 }
 
 #[test]
-fn a_flood_of_output_keeps_only_its_end() {
+fn a_flood_of_output_keeps_only_its_beginning_and_its_end() {
     let cluster = Cluster::bare();
     let _agent = cluster.agent("n", "--simulate 1xT4 --log-size 1MiB --kept-logs-size 2MiB");
-    let flood = || cluster.sh("submit --wait", "yes | head -c 8000000; echo the end").run().exits(0);
+    let flood =
+        || cluster.sh("submit --wait", "echo the start; yes | head -c 8000000; echo the end").run().exits(0);
     flood();
     let log = cluster.run("logs 1").exits(0).says("no longer kept").stdout;
     assert!(log.ends_with("y\nthe end\n") && (400_000..1_200_000).contains(&log.len()), "{}", log.len());
+    assert!(log.starts_with("the start\ny\n"));
+    assert_eq!(cluster.run("logs --tail 2 1").exits(0).stdout, "y\nthe end\n");
+    until("the coordinators have its end", || cluster.file("n/logs/1/sent").exists());
     (0..5).for_each(|_| drop(flood()));
-    cluster.run("logs 1").exits(1).says("no longer has its log");
+    let kept = cluster.run("logs 1").exits(0).says("no longer has its log").stdout;
+    assert!(kept.ends_with("y\nthe end\n") && (30_000..140_000).contains(&kept.len()), "{}", kept.len());
 }
 
 #[test]

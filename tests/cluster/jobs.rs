@@ -89,7 +89,8 @@ fn a_failed_job_is_retried_and_its_log_goes_on() {
         .run()
         .exits(0);
     assert_eq!(cluster.read("out-2-%.txt"), "1\n2\n");
-    cluster.run("logs 2").says("the output goes to");
+    let log = cluster.run("logs 2").exits(0).says("the output goes to").stdout;
+    assert_eq!(log.lines().filter(|line| !line.starts_with("gpulease:")).collect::<Vec<_>>(), ["1", "2"]);
 }
 
 #[test]

@@ -12,7 +12,7 @@ use tokio_rustls::rustls::{ServerConnection, StreamOwned};
 use crate::harness::{Process, Ran, Run, pid_in, skip, until};
 use crate::site::Site;
 
-fn contains(path: &Path, text: &str) -> bool {
+pub fn contains(path: &Path, text: &str) -> bool {
     if path.is_dir() {
         return fs::read_dir(path).into_iter().flatten().flatten().any(|item| contains(&item.path(), text));
     }

@@ -37,6 +37,7 @@ mod mps;
 mod nvml;
 mod old_clients;
 mod openb;
+mod output;
 mod people;
 mod placement;
 mod put_back;

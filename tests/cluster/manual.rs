@@ -106,3 +106,8 @@ fn the_guide_to_sweeps_goes_as_written() {
 fn the_guide_to_repairs_goes_as_written() {
     follow("repairs.md", "--coordinators 1 --simulate 2x4xH100");
 }
+
+#[test]
+fn the_guide_to_output_goes_as_written() {
+    follow("output.md", "--coordinators 1 --simulate 1xH100");
+}

@@ -65,6 +65,13 @@ pub const ERRANDS_PER_NODE: usize = 512;
 /// The most output or input in one of them, and the longest that it waits for some.
 pub const ERRAND_BYTES: usize = 256 << 10;
 pub const ERRAND_WAIT: Span = Span::secs(5);
+/// What coordinators keep of one attempt's output on one node, of all attempts together, and for how long.
+pub const OUTPUT_END_BYTES: usize = 64 << 10;
+pub const OUTPUT_ENDS_BYTES: usize = 256 << 20;
+pub const OUTPUT_ENDS_KEPT: Span = Span::secs(30 * 86_400);
+/// An agent adds no further end to a call that has so many bytes, or so many ends.
+pub const OUTPUT_CALL_BYTES: usize = 256 << 10;
+pub const OUTPUT_CALL_ENDS: usize = 128;
 
 /// Jobs under one MPS daemon, which serves no more processes than this.
 pub const MPS_CLIENTS: u32 = 48;

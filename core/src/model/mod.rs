@@ -4,6 +4,7 @@
 //! the format: never renumber or reuse one, and make a new field optional.
 
 mod access;
+pub mod frames;
 mod hardware;
 mod lease;
 pub mod limits;

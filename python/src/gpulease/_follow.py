@@ -87,7 +87,10 @@ def _output_of(transport: Transport, timeout: float, place: Json, follow: bool) 
             continue
         if "problem" in result:
             raise Conflict(result["problem"])
-        if result["dropped"]:
+        if "kept_because" in result:
+            kept = "%s; this is the end of the output of job %d that the coordinators have kept"
+            _log.warning(kept, result["kept_because"], place["id"])
+        elif result["dropped"]:
             _log.warning("%d bytes of the output of job %d are no longer kept", result["dropped"], place["id"])
         for output in result["output"]:
             yield decoders[output["is_stderr"]].decode(base64.b64decode(output["data"]))
@@ -98,7 +101,7 @@ def _output_of(transport: Transport, timeout: float, place: Json, follow: bool) 
 
 
 def output(transport: Transport, timeout: float, job: Lease, rank: int | None, follow: bool) -> Iterator[str]:
-    """Attempt after attempt. It skips, with a warning, a part whose node cannot serve it."""
+    """Attempt after attempt. Of a part whose node cannot serve it, it gives the kept end and a warning."""
     if not job.is_job:
         raise Invalid(f"lease {job.id} is held by a client, and is no job; only a job has logs")
     if rank is not None and rank >= (nodes := job.raw["request"].get("nodes", 1)):
@@ -113,7 +116,7 @@ def output(transport: Transport, timeout: float, job: Lease, rank: int | None, f
                 try:
                     yield from filter(None, _output_of(transport, timeout, place, follow))
                 except Conflict as error:
-                    _log.warning("the output of job %d, attempt %d, cannot be read: %s", job.id, number, error)
+                    _log.warning("attempt %d of job %d has output that cannot be read: %s", number, job.id, error)
             done = number
         if not follow or job.status == "ended":
             return

@@ -155,6 +155,7 @@ impl State {
     }
 
     fn follow(&mut self, token: FencingToken, shim: Shim) {
+        self.output_ends.follow(token);
         let desires = self.attempts.entry(token).or_default().desire.subscribe();
         self.news.send_when_done(async move { News::Gone(token, shim.follow(desires).await) });
     }

@@ -7,6 +7,7 @@ pub mod cores;
 pub mod kept_logs;
 pub mod launch_builder;
 pub mod lifecycle;
+pub mod output_ends;
 pub mod output_shares;
 pub mod past;
 pub mod relay;

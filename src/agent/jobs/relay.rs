@@ -17,6 +17,8 @@ use crate::wire::api::{self, ErrandResult};
 
 /// A little less than the leader waits.
 const PATIENCE: Duration = Duration::from_secs(6);
+/// The same for a read, beyond its wait.
+const READ_PATIENCE: Duration = Duration::from_secs(1);
 const START_WAIT: Duration = Duration::from_secs(1);
 
 enum Absence {
@@ -64,7 +66,9 @@ pub async fn run(paths: Paths, mut dispatch: api::Dispatch) -> Option<ErrandResu
     };
     let read_from = if let Action::Read(read) = &action { Some(*read) } else { None };
     let is_exec = matches!(action, Action::Exec(_));
-    let reply = match timeout(PATIENCE, ask(&place, Order::Errand { process, errand: for_shim(action) }))
+    let patience =
+        read_from.map_or(PATIENCE, |read| Duration::from_millis(read.wait_ms.into()) + READ_PATIENCE);
+    let reply = match timeout(patience, ask(&place, Order::Errand { process, errand: for_shim(action) }))
         .await
     {
         Ok(Some(reply)) => reply,
@@ -119,21 +123,13 @@ fn with_output(
     read: api::errand::Read,
     result: ErrandResult,
 ) -> io::Result<ErrandResult> {
-    // Frames can be found only from the front.
-    let (mut offset, mut ahead) = (read.offset, read.offset);
-    while read.tail
-        && let next = log::read(&place.path(), process, ahead, limits::ERRAND_BYTES)?.offset
-        && (next - ahead) as usize >= limits::ERRAND_BYTES - 2 * log::FRAME_BYTES
-    {
-        (offset, ahead) = (ahead, next);
-    }
-    let chunk = log::read(&place.path(), process, offset, limits::ERRAND_BYTES)?;
-    let is_over = result.is_over && log::read(&place.path(), process, chunk.offset, 0)?.output.is_empty();
-    let output = chunk.output.into_iter().map(|(is_stderr, data)| api::Output { is_stderr, data }).collect();
+    let read_chunk = if read.tail { log::read_end } else { log::read };
+    let chunk = read_chunk(&place.path(), process, read.offset, limits::ERRAND_BYTES)?;
+    let is_over = result.is_over && log::read(&place.path(), process, chunk.end(), 0)?.frames.is_empty();
     Ok(ErrandResult {
-        output,
-        offset: chunk.offset,
-        dropped: chunk.dropped + (offset - read.offset),
+        output: wire::output_from(&chunk.frames, read.acknowledge),
+        offset: chunk.end(),
+        dropped: chunk.start - read.offset,
         is_over,
         ..result
     })

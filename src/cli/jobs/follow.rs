@@ -96,6 +96,16 @@ impl Remote<'_> {
         }
     }
 
+    fn tell_of_kept_end(self, result: &api::ErrandResult) {
+        let Some(why) = result.kept_because.as_ref().filter(|_| !result.output.is_empty()) else { return };
+        let (attempt, rank) = (self.attempt, self.rank);
+        let part = if result.dropped == 0 { "output" } else { "end of the output" };
+        let lateness = if result.is_over { "" } else { ", which may lack the latest lines" };
+        output::note(format!(
+            "gpulease: {why}; this is the coordinators' copy of the {part} of attempt {attempt}, rank {rank}{lateness}"
+        ));
+    }
+
     /// Copies the last `lines` lines, and returns where they end. The node can skip to about its last 200 KiB, and only
     /// if those have too few lines is the whole log read.
     async fn copy_tail(self, sink: Sink, lines: usize) -> Result<u64, Failure> {
@@ -105,16 +115,19 @@ impl Remote<'_> {
             result.problem.clone().map_or(Ok(result), |problem| Err(Failure::new(problem)))
         };
         let near_end = read(0, true).await?;
-        let rest = read(near_end.offset, false).await?;
-        let (mut output, mut end) =
-            ([near_end.output, rest.output].concat(), near_end.offset.max(rest.offset));
-        if !keep_last_lines(&mut output, lines) && near_end.dropped > 0 {
+        self.tell_of_kept_end(&near_end);
+        let (mut output, mut end) = (near_end.output, near_end.offset);
+        if !keep_last_lines(&mut output, lines) && near_end.dropped > 0 && near_end.kept_because.is_none() {
             let mut offset = 0;
             output.clear();
             while offset < end {
                 let part = read(offset, false).await?;
                 if part.output.is_empty() {
                     break;
+                }
+                // What lies before a gap is the log's beginning, and not among its last lines.
+                if part.dropped > 0 {
+                    output.clear();
                 }
                 output.extend(part.output);
                 offset = part.offset;
@@ -141,7 +154,8 @@ impl Remote<'_> {
             if let Some(problem) = result.problem {
                 return Err(Failure::new(problem));
             }
-            if result.dropped > 0 {
+            self.tell_of_kept_end(&result);
+            if result.dropped > 0 && result.kept_because.is_none() {
                 output::note(format!("gpulease: {} bytes of output are no longer kept", result.dropped));
             }
             let (is_empty, place) = (result.output.is_empty(), (self.attempt, self.rank));
@@ -250,7 +264,7 @@ impl Follower<'_> {
             Err(failure) => match failure.about_one_node() {
                 Some(why) => {
                     output::note(format!(
-                        "gpulease: the output of attempt {attempt}, rank {rank}, cannot be read: {why}"
+                        "gpulease: the output of attempt {attempt}, rank {rank}, cannot be read in full: {why}"
                     ));
                     Ok(false)
                 }

@@ -24,10 +24,12 @@ pub enum Lane {
     Questions,
     /// The calls of agents and admins that a follower passes on.
     Users,
+    /// What coordinators keep for jobs outside the log.
+    Data,
 }
 
 impl Lane {
-    pub const ALL: [Lane; 4] = [Lane::Control, Lane::Bulk, Lane::Questions, Lane::Users];
+    pub const ALL: [Lane; 5] = [Lane::Control, Lane::Bulk, Lane::Questions, Lane::Users, Lane::Data];
 }
 
 #[derive(Clone)]
@@ -38,7 +40,7 @@ struct Book {
     own_id: u64,
     ca: String,
     own: KeyedCert,
-    others: BTreeMap<u64, (String, [Channel; 4])>,
+    others: BTreeMap<u64, (String, [Channel; 5])>,
     /// Each with its coordinator and its user. The one that was used last is at the back.
     of_users: VecDeque<(u64, UserName, Channel)>,
     raft_threads: Handle,
@@ -56,7 +58,8 @@ impl Book {
         let open = |name: &str, threads: &Handle| self.open(address, name, threads);
         // The other end tells Raft's own lanes by the name that they ask for.
         let raft = || open(&tls::member_name(id), &self.raft_threads);
-        let lanes = [raft()?, raft()?, raft()?, open(tls::COORDINATOR_NAME, &self.users_threads)?];
+        let other = || open(tls::COORDINATOR_NAME, &self.users_threads);
+        let lanes = [raft()?, raft()?, raft()?, other()?, other()?];
         self.others.insert(id, (address.into(), lanes));
         Ok(())
     }

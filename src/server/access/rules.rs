@@ -44,6 +44,7 @@ pub fn of(path: &str) -> Option<(Needs, Load)> {
         ("Cluster", "GetCa") => (Viewer, Heavy),
         ("Broker", "Login") => (Login, Light),
         ("Agents", "Report" | "Deliver" | "Measure") => (Agent, Light),
+        ("Agents", "KeepOutput") => (Agent, Light),
         ("Agents", "Poll") => (Agent, Waiting),
         _ => return None,
     })

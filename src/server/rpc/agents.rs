@@ -85,6 +85,7 @@ impl Agents for Coordinator {
         let (_, node) = self.agent_of(call.metadata(), &call.get_ref().node).await?;
         self.check_poll(&node, call.get_ref()).await?;
         self.roll_call.note(&node);
+        self.errands.note_heard(&node);
         let call = call.into_inner();
         let deadline = Instant::now()
             + within("wait_ms", Span::millis(call.wait_ms), Span(0), limits::LONG_POLL)?.into();
@@ -122,6 +123,14 @@ impl Agents for Coordinator {
         let api::DeliverRequest { id, result, .. } = call.into_inner();
         self.errands.deliver(&node, id, result.unwrap_or_default());
         Ok(Response::new(api::DeliverResponse {}))
+    }
+
+    async fn keep_output(
+        &self,
+        call: Request<api::KeepOutputRequest>,
+    ) -> Result<Response<api::KeepOutputResponse>> {
+        let (_, node) = self.agent_of(call.metadata(), &call.get_ref().node).await?;
+        self.keep_output_ends(&node, call.into_inner()).await.map(Response::new)
     }
 
     async fn measure(&self, call: Request<api::MeasureRequest>) -> Result<Response<api::MeasureResponse>> {
