@@ -28,6 +28,7 @@ pub struct Metrics {
     pub leader_changes: IntCounter,
     pub backup_failures: IntCounter,
     pub webhook_failures: IntCounter,
+    pub notification_failures: IntCounter,
     grant_wait: Histogram,
     events: IntCounterVec,
     preemptions: IntCounter,
@@ -74,6 +75,10 @@ impl Metrics {
             ),
             backup_failures: counter("backup_failures_total", "Scheduled backups that have failed."),
             webhook_failures: counter("webhook_failures_total", "Tries to deliver events that have failed."),
+            notification_failures: counter(
+                "notification_failures_total",
+                "Tries to send a mail or a chat message that have failed.",
+            ),
             grant_wait: histogram("grant_wait_seconds", "From entering the queue to the grant.", SLOW),
             events: counters(
                 "events_total",

@@ -8,7 +8,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::tls::KeyedCert;
-use super::{BackupPlan, Dashboard, Webhook, files};
+use super::{BackupPlan, Dashboard, NotifyConfig, Webhook, files};
 use crate::input::{FileError, Source};
 use crate::model::{Invalid, SecretHash};
 use crate::wire::within;
@@ -39,6 +39,8 @@ pub struct CoordinatorConfig {
     pub dashboard: Option<Dashboard>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub webhooks: Vec<Webhook>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub notify: Option<NotifyConfig>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -135,6 +137,7 @@ impl CoordinatorConfig {
     }
 
     pub fn check(&self) -> Result<(), String> {
+        self.notify.iter().try_for_each(NotifyConfig::check)?;
         let ids: BTreeSet<_> = self.members.iter().map(|member| member.id).collect();
         if ids.len() != self.members.len() || !ids.contains(&self.id) {
             return Err(format!("members must list each coordinator once, this one (id {}) too", self.id));

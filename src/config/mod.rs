@@ -10,6 +10,7 @@ pub mod files;
 mod join;
 mod keys;
 pub mod machine;
+mod notify;
 pub mod tls;
 mod trust;
 
@@ -20,6 +21,7 @@ pub use dashboard::DashboardCertificate;
 pub use extras::{BackupPlan, Dashboard, Webhook};
 pub use join::JoinToken;
 pub use keys::Keys;
+pub use notify::{ChatFormat, Mail, NotifyConfig, Security};
 pub use trust::{Trust, ca_id};
 
 use ring::rand::{SecureRandom, SystemRandom};

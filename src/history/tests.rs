@@ -173,3 +173,54 @@ fn the_file_stops_growing_once_the_retention_is_reached() {
     assert_eq!(history.count(Kind::Job).unwrap(), 1_000);
     assert!(sizes[20..].iter().max() <= sizes[..20].iter().max(), "{sizes:?}");
 }
+
+/// Records that `user` has held a GPU for `span`, up to `unix_ms`.
+fn record_use(history: &History, user: &str, unix_ms: u64, span: Span) {
+    let record = crate::model::UsageRecord {
+        user: user.into(),
+        queues: Vec::new(),
+        project: None,
+        class: None,
+        model: None,
+        gpus: crate::model::Ppm::WHOLE,
+        began_unix_ms: unix_ms - span.as_millis(),
+        span,
+        is_credit: false,
+    };
+    let (mut ledger, index) = (crate::ledger::Ledger::default(), history.pushed() + 1);
+    ledger.begin_batch(Span(0), unix_ms);
+    let effects = crate::ledger::Effects { usage: vec![record], ..Default::default() };
+    history.push(rows_of(&ledger, &effects, index), index);
+}
+
+fn spans_in(history: &History, range: (u64, u64), index: u64) -> (Vec<Span>, Vec<Missing>) {
+    let mut spans = Vec::new();
+    let missing = history.each_usage_record(range, (0, index), |record| spans.push(record.span)).unwrap();
+    (spans, missing)
+}
+
+#[test]
+fn an_attempt_that_ended_weeks_after_a_range_is_found_unless_the_ledger_still_has_it() {
+    let (scratch, day) = (tempfile::tempdir().unwrap(), CLOCK_MARGIN.as_millis());
+    let history = open(scratch.path(), 0);
+    record_use(&history, "ada", 50 * day, Span::secs(1));
+    record_use(&history, "ada", 60 * day, Span::millis(55 * day));
+    assert_eq!(spans_in(&history, (10 * day, 11 * day), 2), (vec![Span::millis(55 * day)], vec![]));
+    assert_eq!(spans_in(&history, (10 * day, 11 * day), 1), (vec![], vec![]));
+}
+
+#[test]
+fn a_flood_of_brief_leases_erases_no_real_use_and_what_it_pushes_out_is_noted() {
+    let scratch = tempfile::tempdir().unwrap();
+    let (history, hour, second) = (open(scratch.path(), 0), Span::secs(3_600), Span::secs(1));
+    record_use(&history, "mallory", hour.as_millis(), hour);
+    for unix_ms in 5_000_000..5_000_010 {
+        record_use(&history, "mallory", unix_ms, second);
+        history.flush().unwrap();
+        history.with(|store| store.prune(Kind::Usage, 0, 2)).unwrap();
+    }
+    let missing =
+        Missing { since_unix_ms: 0, until_unix_ms: 5_000_007, cause: Loss::OverLimit("mallory".into()) };
+    assert_eq!(spans_in(&history, (0, u64::MAX), 99), (vec![second, second, hour], vec![missing]));
+    assert_eq!(spans_in(&history, (5_000_008, u64::MAX), 99).1, []);
+}

@@ -100,3 +100,30 @@ pub fn whole_month(key: &str, text: &str, zone: &TimeZone, now_unix_ms: u64) -> 
         )),
     }
 }
+
+#[test]
+fn dates_are_read_as_people_write_them() {
+    let zone = TimeZone::get("Europe/Berlin").unwrap();
+    let at = |text: &str| instant("it", text, &zone).unwrap();
+    let now = at("2027-01-13 12:00");
+    for (texts, expected) in [
+        (
+            "2026-11-01|2026/11/1|20261101|1.11.2026|1 Nov 2026|November 1st, 2026|2026-11|nov|11/2026",
+            "2026-11-01",
+        ),
+        ("Yesterday|12 jan|2027-01-12T00:00|2027-01-11 23:00Z|36h|1d12h ago", "2027-01-12"),
+        ("last month|December|Dec 2026", "2026-12-01"),
+        ("last week|Jan 4", "2027-01-04"),
+    ] {
+        texts
+            .split('|')
+            .for_each(|text| assert_eq!(moment("it", text, &zone, now), Ok(at(expected)), "{text}"));
+    }
+    for text in ["", "2026", "01/02/2027", "2027-02-30", "2027-13", "26-11-01", "ma", "2027-03-28 02:30"] {
+        assert!(moment("it", text, &zone, now).is_err(), "{text}");
+    }
+    assert_eq!(whole_month("it", "last", &zone, now), Ok((at("2026-12-01"), at("2027-01-01"))));
+    // This month has an hour less.
+    let (since, until) = whole_month("it", "2027-03", &zone, now).unwrap();
+    assert_eq!(until - since, (31 * 24 - 1) * 3_600_000);
+}

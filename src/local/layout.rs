@@ -50,6 +50,7 @@ pub fn create(dir: &Path, ports: &[u16]) -> io::Result<ClientConfig> {
             backup: None,
             dashboard: None,
             webhooks: Vec::new(),
+            notify: None,
         }
         .save(&home)?;
     }

@@ -112,6 +112,7 @@ pub struct Started {
     driver: driver::Driver,
     listener: TcpListener,
     hooks: Vec<tasks::webhooks::Hook>,
+    notifier: tasks::notify::Notifier,
     /// Of scheduled backups.
     recipients: Recipients,
     hangups: Signal,
@@ -132,6 +133,7 @@ pub async fn start(dir: &Path, max_format: Format) -> io::Result<Started> {
         .iter()
         .map(|hook| tasks::webhooks::Hook::new(hook, dir))
         .collect::<io::Result<_>>()?;
+    let notifier = tasks::notify::Notifier::new(config.notify.as_ref(), dir)?;
     let recipients = config.backup.as_ref().map_or(&[][..], |plan| &plan.recipients);
     let recipients = Recipients::parse("backup.recipients", recipients).map_err(io::Error::other)?;
     let data = DataDir::lock(&dir.join("data"), Identity::new(&config.cluster_id, config.id))?;
@@ -171,6 +173,7 @@ pub async fn start(dir: &Path, max_format: Format) -> io::Result<Started> {
             scraping: Default::default(),
         })),
         hooks,
+        notifier,
         recipients,
         hangups,
         threads,
@@ -228,6 +231,7 @@ impl Started {
         let routes = services.into_axum_router().merge(web);
         let [router, rafts_router] = [routes.clone(), routes].map(|routes| server.add_routes(routes.into()));
         self.hooks.into_iter().for_each(|hook| drop(tokio::spawn(coordinator.clone().feed(hook))));
+        tokio::spawn(coordinator.clone().keep_notifying(self.notifier));
         let ((secured, connections), (plain, local_connections)) = (mpsc::channel(64), mpsc::channel(64));
         let (rafts, rafts_connections) = mpsc::channel(64);
         let fault = tokio::select! {

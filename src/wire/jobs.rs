@@ -182,6 +182,7 @@ pub fn job_from(caller: &Caller, call: &api::SubmitJobRequest) -> Result<JobAsk,
         return Err(Invalid::new("on-timeout", "needs a time limit; add --time").into());
     }
     let spec = JobSpec {
+        notify: super::notify::notify_from(call)?,
         program: blobs[0].id,
         environment: blobs[1].id,
         summary: Text::clip_to(&program.command.join(" "), limits::NAME_BYTES),
@@ -300,6 +301,14 @@ pub(super) fn job_to(lease: &Lease, job: &Job, reason: Option<&String>, open: Op
         error_message: reason.filter(|_| lease.outcome().is_some_and(|outcome| !outcome.is_ok())).cloned(),
         checkpointed_unix_ms: job.checkpointed_unix_ms,
         is_pulling_image: false,
+        notify: job
+            .spec
+            .notify
+            .iter()
+            .flat_map(|notify| &notify.on)
+            .map(|event| event.as_str().into())
+            .collect(),
+        notify_to: job.spec.notify.iter().flat_map(|notify| &notify.to).map(ToString::to_string).collect(),
         continuations: job.spec.continuations.unwrap_or(0),
         continuations_used: job.continuations_used.unwrap_or(0),
         directory: job.spec.directory.as_ref().map(ToString::to_string),

@@ -122,6 +122,7 @@ fn details(job: &api::Job) -> Value {
     });
     json!({
         "command": job.command, "directory": job.directory,
+        "notify": job.notify, "notify_to": job.notify_to,
         "continuations": job.continuations, "continuations_used": job.continuations_used,
         "run_as": job.run_as, "on_lost": job.on_lost().word(), "retries": job.retries,
         "retries_used": job.retries_used, "array": job.array, "array_index": job.array_index,

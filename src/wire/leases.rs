@@ -43,6 +43,7 @@ impl LeaseMessage {
         let mut lease = self.whole;
         if let Some(job) = lease.job.as_mut().filter(|_| !access::is_owner_or_admin(reader, &lease.user)) {
             (job.command, job.directory, job.error_message) = (None, None, None);
+            job.notify_to.clear();
             job.past.iter_mut().for_each(|attempt| attempt.reason.clear());
             lease.reason = self.public_reason;
         }

@@ -12,6 +12,7 @@ pub mod json;
 mod leases;
 mod maintenance;
 mod mig;
+mod notify;
 mod output;
 mod policy;
 mod request;
@@ -34,6 +35,7 @@ pub use leases::{
     EVENT_KINDS, LeaseMessage, event_kind, event_to, lease_to, renewed_to, status_of, victim_to, why_to,
 };
 pub use maintenance::{drain_from, offline_from, unit_from};
+pub use notify::is_plain_address;
 pub use output::output_from;
 pub use policy::{
     ANY_MODEL, Naming, Promised, class_name, exact_name, names_to, open_together, policy_from, policy_to,

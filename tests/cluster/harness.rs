@@ -163,6 +163,28 @@ impl Cluster {
         cluster
     }
 
+    /// `up` has the variable only this once, and not when it is resumed.
+    pub fn with_variable(name: &str, value: &Path, flags: &str) -> Cluster {
+        let mut cluster = Cluster { up: None, scratch: tempfile::tempdir().unwrap(), max_format: None };
+        cluster.await_up(cluster.up_command(flags).env(name, value).start());
+        cluster
+    }
+
+    /// From the next `resume` on.
+    pub fn lift_max_format(&mut self) {
+        self.max_format = None;
+    }
+
+    /// The name of a user who is no admin, whose jobs can run here, and whose config is `NAME.toml`.
+    pub fn ordinary_user(&self) -> String {
+        let me = nix::unistd::User::from_uid(nix::unistd::Uid::effective()).unwrap().unwrap();
+        let name = if me.uid.is_root() { "nobody".into() } else { me.name };
+        fs::set_permissions(self.scratch.path(), std::os::unix::fs::PermissionsExt::from_mode(0o755))
+            .unwrap();
+        self.json(&format!("token create --user {name} --write-config {name}.toml"));
+        name
+    }
+
     /// One coordinator, for a test that starts its own agents.
     pub fn bare() -> Cluster {
         Cluster::new("--coordinators 1 --no-agent")
@@ -182,7 +204,11 @@ impl Cluster {
     }
 
     pub fn resume(&mut self, flags: &str) {
-        let up = self.up.insert(self.up_command(flags).start());
+        self.await_up(self.up_command(flags).start());
+    }
+
+    fn await_up(&mut self, up: Process) {
+        let up = self.up.insert(up);
         until("the cluster is up", || {
             assert!(up.is_running(), "up has stopped: {}", up.stderr());
             up.stdout().contains("is up")

@@ -48,7 +48,19 @@ fn matches(pattern: &str, text: &str) -> bool {
 
 /// Runs each command in the page's `console` blocks, and compares what it prints with the lines below it.
 fn follow(page: &str, flags: &str) {
-    let (cluster, page) = (Cluster::new(flags), fs::read_to_string(docs().join(page)).unwrap());
+    follow_on(&Cluster::new(flags), page);
+}
+
+/// The same. A command after `ada$` is run by an ordinary user, whose name takes the place of ada's.
+fn follow_on(cluster: &Cluster, page: &str) {
+    let mut page = fs::read_to_string(docs().join(page)).unwrap();
+    if page.contains("\nada$ ") {
+        let user = cluster.ordinary_user();
+        if page.contains("--write-config ada.toml") {
+            fs::remove_file(cluster.file(&format!("{user}.toml"))).unwrap();
+        }
+        page = page.replace("\nada$ ", "\n$ GPULEASE_CONFIG=$PWD/ada.toml ").replace("ada", &user);
+    }
     let bin = Path::new(env!("CARGO_BIN_EXE_gpulease")).parent().unwrap();
     let run = |line: &str| {
         let mut shell = Command::new("sh");
@@ -72,7 +84,7 @@ fn follow(page: &str, flags: &str) {
             // A reader is slower than the cluster, so a command that only looks is tried until it agrees.
             let only_looks = ["ls", "show", "why", "logs", "nodes", "queues", "health"]
                 .iter()
-                .any(|verb| line.starts_with(&format!("gpulease {verb}")))
+                .any(|verb| line.contains(&format!("gpulease {verb}")))
                 || line.starts_with("cat ");
             eventually(&format!("`{line}` prints what the manual says"), || {
                 let printed = run(line);
@@ -90,6 +102,33 @@ fn follow(page: &str, flags: &str) {
 fn the_first_hour_goes_as_written() {
     assert!(matches("a ... c", "a  b c") && !matches("a ... c", "a b") && !matches("a", "a b"));
     follow("first-hour.md", "--simulate 8xH100");
+}
+
+#[test]
+fn the_guide_to_the_bill_goes_as_written() {
+    follow("bill.md", "--coordinators 1 --simulate 4xH100");
+}
+
+#[test]
+fn the_guide_to_joining_and_leaving_goes_as_written() {
+    follow("joining-and-leaving.md", "--coordinators 1 --simulate 4xH100");
+}
+
+#[test]
+fn the_guide_to_a_runaway_job_goes_as_written() {
+    follow("runaway.md", "--coordinators 1 --simulate 4xH100");
+}
+
+#[test]
+fn the_guide_to_being_told_goes_as_written() {
+    let Some(receivers) = crate::notify::Receivers::start() else { return };
+    let cluster = receivers.cluster(|config| config);
+    follow_on(&cluster, "notifications.md");
+    let page = fs::read_to_string(docs().join("notifications.md")).unwrap();
+    let mail = page.split_once("```text\n").unwrap().1.split_once("```").unwrap().0;
+    receivers.await_mail(&mail.replace('\n', "\r\n"));
+    receivers.await_mail("Job 1 \"train\" succeeded");
+    assert!(receivers.await_chat("200 OK").contains("Job 8 `true` succeeded"));
 }
 
 #[test]

@@ -180,7 +180,7 @@ fn daemons_tell_systemd_when_they_are_ready_and_can_log_json() {
 }
 
 /// Takes one post, answers it so, and returns its head and body.
-fn receive(listener: &TcpListener, answer: &str) -> (String, String) {
+pub fn receive(listener: &TcpListener, answer: &str) -> (String, String) {
     let (stream, _) = eventually("a webhook is called", || listener.accept().ok());
     stream.set_read_timeout(Some(PATIENCE)).unwrap();
     let (mut reader, mut head) = (BufReader::new(&stream), String::new());

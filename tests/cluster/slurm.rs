@@ -9,16 +9,13 @@ fn a_slurm_script_runs_with_its_ids_and_files_and_no_framework_takes_it_for_slur
     let script = r#"#!/bin/bash -eu
 #SBATCH -J "it's $(x)" --partition=gpu --gres=gpu:h100:2 -c 2 --mem=1G
 #SBATCH --array=3,5 --output=out-%A_%a --error=%x-%j.err
-#SBATCH --mail-user=ada@example.org
+#SBATCH --qos=high
 srun -n 1 --label --jobid $SLURM_JOB_ID -c2 echo $SLURM_JOB_ID $SLURM_ARRAY_JOB_ID $SLURM_ARRAY_TASK_ID $SLURM_CPUS_PER_TASK $CUDA_VISIBLE_DEVICES $LINENO
 printenv SLURM_ARRAY_TASK_ID
 printenv SLURM_JOB_ID || printenv SLURM_NTASKS || echo neither
 "#;
     cluster.write("job.sbatch", &format!("\u{feff}{}", script.replace('\n', "\r\n")));
-    cluster
-        .run("submit --wait job.sbatch")
-        .exits(0)
-        .says("job.sbatch:4: --mail-user=ada@example.org is not honoured");
+    cluster.run("submit --wait job.sbatch").exits(0).says("job.sbatch:4: --qos=high is not honoured");
     assert_eq!(
         [cluster.read("out-1_3"), cluster.read("out-1_5")],
         ["1 1 3 2 0,1 5\n3\nneither\n", "2 1 5 2 0,1 5\n5\nneither\n"]

@@ -76,6 +76,11 @@ pub enum Call {
     Recover(Option<Span>),
     /// Every member can read this format.
     Upgrade(Format),
+    /// These notifications have been sent, or given up.
+    Notified {
+        user: UserName,
+        numbers: Vec<u64>,
+    },
     Delivered {
         hook: u64,
         event: u64,
@@ -161,6 +166,7 @@ impl Call {
             | Call::WeighEvidence { .. }
             | Call::Recover(_)
             | Call::Upgrade(_)
+            | Call::Notified { .. }
             | Call::Delivered { .. } => Needs::Admin,
         }
     }
@@ -308,6 +314,9 @@ fn carry_out(planner: &mut Planner, caller: &Caller, call: Call, parts_done: usi
         Call::Recover(wait) => halt::recover(planner, wait),
         Call::Upgrade(format) if format <= planner.ledger().format() => Ok(Reply::Done),
         Call::Upgrade(format) => apply(planner, Command::Upgrade(format)).map(|()| Reply::Done),
+        Call::Notified { user, numbers } => {
+            apply(planner, Command::Notified { user, numbers }).map(|()| Reply::Done)
+        }
         Call::Delivered { hook, event } => {
             apply(planner, Command::Delivered { hook, event }).map(|()| Reply::Done)
         }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use minicbor::{Decode, Decoder, Encode, decode};
 
+use super::outbox::{Outbox, StoredOutbox};
 use super::ranges::{MAX_COUNT, node_in_range};
 use super::{CaState, Clock, Ledger, Remembered};
 use crate::model::planted::{self, Bug};
@@ -75,6 +76,8 @@ pub struct Image {
     disabled: Option<Vec<(UserName, Disabled)>>,
     #[n(25)]
     ca: Option<CaState>,
+    #[n(26)]
+    outbox: Option<StoredOutbox>,
 }
 
 /// The jobs of an array share what they have in common, as they did before they were stored.
@@ -137,6 +140,7 @@ impl Ledger {
             invitations: self.invitations.values().cloned().collect(),
             last_coordinator: self.last_coordinator,
             ca: Some(self.ca.clone()).filter(|ca| *ca != CaState::default()),
+            outbox: self.outbox.stored(),
             format: self.format,
             restore: self.restore,
             epochs: (!self.epochs.is_empty()).then(|| self.epochs.iter().copied().collect()),
@@ -172,6 +176,7 @@ impl Ledger {
             invitations: image.invitations.into_iter().map(|it| (it.hash, it)).collect(),
             last_coordinator: image.last_coordinator,
             ca: image.ca.unwrap_or_default(),
+            outbox: image.outbox.map(Outbox::restore).unwrap_or_default(),
             format: image.format,
             restore: image.restore,
             epochs: image.epochs.into_iter().flatten().collect(),

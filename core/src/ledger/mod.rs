@@ -16,6 +16,7 @@ mod commands;
 mod footprints;
 mod image;
 mod index;
+mod outbox;
 mod ranges;
 mod retention;
 
@@ -53,6 +54,7 @@ pub struct Ledger {
     halt: Option<Halt>,
     /// The last event that each webhook has had.
     deliveries: OrdMap<u64, u64>,
+    outbox: outbox::Outbox,
     last_lease: LeaseId,
     last_token: FencingToken,
     last_stamp: Revision,
@@ -269,6 +271,10 @@ impl Ledger {
             Command::Recover { wait } => self.leave_halt(*wait, effects),
             Command::Recovered => Ok(self.end_recovery(effects)?),
             Command::Recall { node, attempt } => self.recall(node, attempt, effects),
+            Command::Notified { user, numbers } => {
+                self.outbox.remove(user, numbers);
+                Ok(())
+            }
             Command::Delivered { hook, event } => {
                 self.note_delivery(*hook, *event);
                 Ok(())

@@ -120,6 +120,18 @@ pub const SUBMITTED_MIB: u32 = 128;
 /// The most that a policy may set for any of those.
 pub const ALLOWANCE: u32 = 10_000_000;
 pub const WEBHOOKS: usize = 16;
+pub const CHATS: usize = 256;
+/// Of one job.
+pub const RECIPIENTS: usize = 4;
+/// The messages of one user, unless the config says otherwise, and how many of them may go without a pause.
+pub const NOTIFICATIONS_PER_HOUR: u32 = 60;
+pub const NOTIFICATION_BURST: u32 = 10;
+/// Of one user. Later ones are only counted.
+pub const WAITING_NOTIFICATIONS: usize = 1_000;
+/// For so long a notification is tried again.
+pub const NOTIFICATION_LIFE: Span = Span::secs(3 * 86_400);
+/// The failed members that the message about an array names.
+pub const NAMED_FAILURES: usize = 20;
 /// How much of each user's history is kept unless the policy says otherwise, and the most that it may ask for.
 pub const HISTORY_KEPT: Span = Span::secs(90 * 86_400);
 pub const HISTORY_JOBS: u32 = 1_000_000;

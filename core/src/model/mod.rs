@@ -38,6 +38,7 @@ pub use lease::job::{
     Attempt, Blob, BlobId, Condition, Dependency, Ending, EndingKind, Job, JobAsk, JobSpec, Leases, OnLost,
     Pause, Program, Progress, Standing, Target,
 };
+pub use lease::notification::{ArrayReport, FailedMember, News, Notification, Notify, NotifyOn, Recipient};
 pub use lease::reliance::{less_margins, rely_for};
 pub use lease::request::{Ask, GpuNeed, Priority, Request, RequestKey, Shape};
 pub use lease::slice::{GpuPart, Isolation, Slice};
@@ -49,8 +50,8 @@ pub use lease::used::Used;
 pub use log::command::{Batch, Command, Proposal, Right, Submission};
 pub use log::event::{Event, EventKind};
 pub use log::format::{
-    BASE_FORMAT, CHARGES_FORMAT, FORMAT, Format, JOB_PREEMPTOR_FORMAT, PER_USER_FORMAT, RELEASED_FORMAT,
-    ROTATION_FORMAT,
+    BASE_FORMAT, CHARGES_FORMAT, FORMAT, Format, JOB_PREEMPTOR_FORMAT, NOTIFY_FORMAT, PER_USER_FORMAT,
+    RELEASED_FORMAT, ROTATION_FORMAT,
 };
 pub use log::halt::{Counters, Epoch, Evidence, Halt, Receipt};
 pub use log::recovery::{Recalled, Restore};

@@ -29,13 +29,14 @@ from ._inside import checkpointed, has_notice
 from ._job import JobOptions
 from ._records import Attempt, Device, Event, Lease
 from ._request import Request
+from ._usage import Usage
 
 __all__ = [
     "Attempt", "Client", "ConfigError", "Conflict", "Device", "Error", "Event", "Executor", "Forbidden", "Held",
     "Invalid", "JobFailed", "JobFuture", "JobOptions", "Lease", "LeaseLost", "NeverFits", "NoRoom", "NotFound",
-    "Notice", "Refused", "Request", "Stopped", "Timeout", "Unauthenticated", "Unreachable",
-    "cancel", "checkpointed", "follow", "get", "has_notice", "is_held", "lease", "logs", "ls", "submit", "wait",
-    "watch",
+    "Notice", "Refused", "Request", "Stopped", "Timeout", "Unauthenticated", "Unreachable", "Usage",
+    "cancel", "checkpointed", "follow", "get", "has_notice", "is_held", "lease", "logs", "ls", "submit", "usage",
+    "wait", "watch",
 ]  # fmt: skip
 
 _P = ParamSpec("_P")
@@ -62,4 +63,5 @@ cancel = _with_default_client(Client.cancel)
 logs = _with_default_client(Client.logs)
 follow = _with_default_client(Client.follow)
 watch = _with_default_client(Client.watch)
+usage = _with_default_client(Client.usage)
 is_held = _with_default_client(Client.is_held)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import warnings
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, closing
 from typing import TYPE_CHECKING
@@ -19,6 +20,7 @@ from ._job import JobOptions, submit_call
 from ._records import Event, Lease, event_from, id_of, lease_from
 from ._request import Request, acquire_call, text
 from ._transport import Json, Transport
+from ._usage import Usage, When, usage_call, usage_from
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -141,6 +143,25 @@ class Client:
                     yield from map(event_from, batch["events"])
 
         return events()
+
+    def usage(
+        self,
+        *,
+        by: str | Sequence[str] = "user,queue",
+        since: When | None = None,
+        until: When | None = None,
+        month: str | None = None,
+        user: str | None = None,
+        queue: str | None = None,
+        project: str | None = None,
+    ) -> Usage:
+        """GPU-hours over a range, as `gpulease usage` sums them. It warns if records may be missing."""
+        options = {"since": since, "until": until, "month": month, "user": user, "queue": queue, "project": project}
+        call = usage_call(by, options)
+        usage = usage_from(self.call("SumUsage", call), call["by"])
+        for why in usage.missing:
+            warnings.warn(f"these figures may be too low: {why}", stacklevel=2)
+        return usage
 
     def is_held(self, lease: Lease | int, token: int) -> bool:
         """Whether the lease is held under this fencing token right now."""

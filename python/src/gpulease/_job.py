@@ -14,7 +14,7 @@ from . import _containers, _inherited
 from ._amounts import bad, whole
 from ._config import StrPath
 from ._records import Lease, id_of
-from ._request import Request, flag, given, keyed_request, text
+from ._request import Request, flag, given, keyed_request, text, texts
 
 _ARRAY_JOBS = 10_000
 _DEFAULT_CONTINUATIONS = 10
@@ -35,6 +35,8 @@ class JobOptions(Request, total=False):
     clean_env: bool
     chdir: StrPath | None
     output: StrPath | None
+    notify: str | Sequence[str] | None
+    notify_to: str | Sequence[str] | None
     user: str | None
 
 
@@ -153,5 +155,6 @@ def submit_call(command: Sequence[StrPath], options: Mapping[str, Any], config: 
         "on_lost": on_lost and f"ON_LOST_{on_lost.upper()}",
         "run_as": text("user", options["user"]) if "user" in options else None,
         "login": _login(),
+        **{option: texts(option, options[option]) for option in ("notify", "notify_to") if option in options},
     }
     return _present(call)

@@ -57,7 +57,7 @@ def flag(option: str, value: object) -> bool:
     return value
 
 
-def _models(option: str, value: object) -> list[str]:
+def texts(option: str, value: object) -> list[str]:
     if isinstance(value, Iterable) and not isinstance(value, str):
         return [text(option, name) for name in value]
     return text(option, value).split(",")
@@ -72,7 +72,7 @@ _FIELDS: dict[str, tuple[str, Callable[[str, object], object]]] = {
     "within": ("within", text),
     "cpus": ("cpu_milli", _amounts.milli),
     "memory": ("memory_mib", _amounts.mib),
-    "model": ("models", _models),
+    "model": ("models", texts),
     "min_gpu_memory": ("min_gpu_memory_mib", _amounts.mib),
     "min_capability": ("min_capability", text),
     "max_capability": ("max_capability", text),

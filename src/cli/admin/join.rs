@@ -66,6 +66,7 @@ impl Place {
             backup: None,
             dashboard: None,
             webhooks: Vec::new(),
+            notify: None,
         };
         config.check().map_err(Failure::usage).map(|()| config)
     }

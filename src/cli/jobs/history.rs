@@ -49,7 +49,14 @@ pub struct HistoryArgs {
 }
 
 fn moment(text: &str) -> Result<u64, Invalid> {
-    input::moments::moment("it", text, &jiff::tz::TimeZone::system(), crate::config::unix_ms())
+    // Here a bare number is seconds, as in every other duration.
+    let unit = if text.trim().parse::<f64>().is_ok() { "s" } else { "" };
+    input::moments::moment(
+        "it",
+        &format!("{}{unit}", text.trim()),
+        &jiff::tz::TimeZone::system(),
+        crate::config::unix_ms(),
+    )
 }
 
 impl Args {

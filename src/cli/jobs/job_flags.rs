@@ -15,9 +15,9 @@ use super::submit;
 use crate::cli::args::Global;
 use crate::cli::failure::Failure;
 use crate::cli::{output, request, signals};
-use crate::client::Client;
+use crate::client::{self, Client};
 use crate::input::{Batch, JobId, amounts, parse_after, parse_array, parse_mount, parse_on_timeout};
-use crate::model::{Caller, Invalid, limits};
+use crate::model::{Caller, Invalid, RefusalKind, limits};
 use crate::process::tree;
 use crate::shim::account::Account;
 use crate::wire::{self, api};
@@ -62,6 +62,12 @@ pub struct Args {
     /// Append its output to this file on the node; %j is its id, %A its array's, %a its index, %r the node's rank
     #[arg(long, value_name = "PATH")]
     output: Option<String>,
+    /// Tell you when it, or its array as a whole, does one of these: start, end, fail, preempt, all or none [default with --notify-to: end]
+    #[arg(long, value_name = "EVENTS", value_delimiter = ',')]
+    notify: Vec<String>,
+    /// Where to tell you: a mail address, or chat:NAME for a chat that an admin has listed [default: your own address]
+    #[arg(long, value_name = "ADDRESS", value_delimiter = ',')]
+    notify_to: Vec<String>,
     /// For admins: the account to run it as [default: yours]
     #[arg(long, value_name = "NAME")]
     user: Option<String>,
@@ -71,6 +77,8 @@ pub struct Args {
 pub struct Draft {
     pub call: api::SubmitJobRequest,
     after: Vec<JobId>,
+    /// Only a Slurm script asks for mail, and such a script runs on a cluster without mail too.
+    is_mail_optional: bool,
 }
 
 fn text_of(field: &str, path: PathBuf) -> Result<String, Invalid> {
@@ -157,6 +165,12 @@ impl Args {
         let on_lost = |word: &str| api::OnLost::from_str_name(&format!("ON_LOST_{}", word.to_uppercase()));
         let (array, array_throttle) =
             array.map(parse_array).transpose()?.or(batch.array.take()).unwrap_or_default();
+        let is_mail_optional =
+            self.notify.is_empty() && self.notify_to.is_empty() && !batch.notify.is_empty();
+        let notify = if self.notify.is_empty() { &batch.notify } else { &self.notify };
+        // In Slurm, --mail-user alone asks for nothing.
+        let notify_to =
+            if self.notify_to.is_empty() && !notify.is_empty() { &batch.notify_to } else { &self.notify_to };
         let mut call = api::SubmitJobRequest {
             request: asked.request.map(|flags| request::over(flags, batch.request.clone())),
             program: Some(api::Program {
@@ -178,6 +192,8 @@ impl Args {
             on_lost: self.on_lost.as_deref().and_then(on_lost).unwrap_or_default().into(),
             continuations: self.on_timeout.unwrap_or(0),
             attached: false,
+            notify: notify.clone(),
+            notify_to: notify_to.clone(),
             run_as: self.user.clone(),
             login: Some(Account::own().name),
         };
@@ -186,7 +202,7 @@ impl Args {
         }
         batch.notes.iter().for_each(|note| output::note(format!("gpulease: {note}")));
         wire::job_from(&Caller::admin(), &call)?;
-        Ok(Draft { call, after: after.into_iter().map(|(_, job)| job).collect() })
+        Ok(Draft { call, is_mail_optional, after: after.into_iter().map(|(_, job)| job).collect() })
     }
 }
 
@@ -195,6 +211,23 @@ impl Draft {
         for (dependency, job) in self.call.after.iter_mut().zip(self.after) {
             dependency.id = submit::resolve(client, job).await?;
         }
-        Ok(client.submit_job(self.call).await?)
+        match client.submit_job(self.call.clone()).await {
+            Err(client::Error::Refused(refusal))
+                if self.is_mail_optional && refusal.kind == RefusalKind::Forbidden =>
+            {
+                let without_mail =
+                    api::SubmitJobRequest { notify: Vec::new(), notify_to: Vec::new(), ..self.call };
+                // If the refusal had another cause, the cluster remembers it under the request's id.
+                let job = client.submit_job(without_mail).await.map_err(|error| match error {
+                    client::Error::Refused(second) if second.kind == RefusalKind::Conflict => {
+                        refusal.clone().into()
+                    }
+                    other => Failure::from(other),
+                })?;
+                output::note(format!("gpulease: --mail-type is not honoured: {}", refusal.message));
+                Ok(job)
+            }
+            answer => Ok(answer?),
+        }
     }
 }

@@ -132,6 +132,8 @@ fn job_rows(lease: &Lease, job: &api::Job) -> Vec<(&'static str, String)> {
         ),
         ("preempted", or_blank((job.preemptions > 0).then(|| count(job.preemptions, "time")))),
         ("on lost", job.on_lost().word().into()),
+        ("notify", job.notify.join(", ")),
+        ("notify to", job.notify_to.join(", ")),
         ("exit code", or_blank(job.exit_code)),
         ("checkpointed", or_blank(job.checkpointed_unix_ms.map(output::when))),
         ("gpu use", or_blank(job.gpu_utilization.map(|part| format!("{:.0}%", part * 100.0)))),

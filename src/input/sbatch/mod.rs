@@ -26,6 +26,9 @@ pub struct Batch {
     /// No other variable is passed on.
     pub is_clean: bool,
     pub waits: bool,
+    /// As `--notify` and `--notify-to` take them.
+    pub notify: Vec<String>,
+    pub notify_to: Vec<String>,
     /// Each thing that is not honoured, with its file and line.
     pub notes: Vec<String>,
     output: Option<String>,

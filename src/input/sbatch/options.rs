@@ -6,6 +6,7 @@ use super::Batch;
 use super::lines::Directive;
 use crate::input::{amounts, parse_after, parse_array};
 use crate::model::{Invalid, Name, Span, limits};
+use crate::wire::is_plain_address;
 
 /// Slurm's default for how long before the time limit a signal comes.
 const SIGNAL_LEAD: Span = Span::secs(60);
@@ -94,6 +95,25 @@ impl Batch {
         Ok(Fate::Honoured)
     }
 
+    fn take_mail_type(&mut self, text: &str) -> Fate {
+        let mut fate = Fate::Honoured;
+        self.notify.clear();
+        for word in text.to_lowercase().split(',') {
+            match word.trim() {
+                event @ ("begin" | "end" | "fail" | "all") => self.notify.push(event.into()),
+                "requeue" => self.notify.push("preempt".into()),
+                "time_limit" | "invalid_depend" => self.notify.push("fail".into()),
+                "none" => {}
+                _ => {
+                    fate = Fate::Not(
+                        "mail is sent only for BEGIN, END, FAIL, REQUEUE and TIME_LIMIT, and for an array as a whole",
+                    )
+                }
+            }
+        }
+        fate
+    }
+
     pub(super) fn take(&mut self, Directive { name, value, .. }: &Directive) -> Result<Fate, Invalid> {
         let (field, text, request) = (&*format!("--{name}"), value.as_str(), &mut self.request);
         let is_zero = || text.trim_matches(['0', ':', '-']).is_empty();
@@ -154,7 +174,9 @@ impl Batch {
             "constraint" => return Ok(Fate::Not("choose GPUs with --model, --min-gpu-memory or --min-capability")),
             "account" => request.project = named()?,
             "qos" | "nice" | "priority" => return Ok(Fate::Not("give --class or --priority")),
-            "mail-type" | "mail-user" => return Ok(Fate::Not("no mail is sent; use `gpulease wait`, or a webhook")),
+            "mail-type" => return Ok(self.take_mail_type(text)),
+            "mail-user" if text.split(',').count() <= limits::RECIPIENTS && text.split(',').all(is_plain_address) => self.notify_to = text.split(',').map(Into::into).collect(),
+            "mail-user" => return Ok(Fate::Not("it is not up to four plain addresses, so any mail goes to your own")),
             "exclusive" => return Ok(Fate::Not("others may run on its nodes, unless it asks for all their CPUs")),
             "begin" | "hold" => return Ok(Fate::Not("it starts as soon as it can; `gpulease pause` holds it")),
             "" => return Ok(Fate::Not("it is not an option; one starts with plain hyphens")),

@@ -110,7 +110,15 @@ impl Broker for Coordinator {
 
     async fn submit_job(&self, call: Request<api::SubmitJobRequest>) -> Result<Response<api::Lease>> {
         let caller = self.caller(call.metadata()).await?;
-        let job = Box::new(wire::job_from(&caller, call.get_ref())?);
+        let mut job = Box::new(wire::job_from(&caller, call.get_ref())?);
+        if let Some(notify) = &mut job.spec.notify {
+            notify.to = self
+                .config
+                .notify
+                .as_ref()
+                .unwrap_or(&Default::default())
+                .recipients(&caller.user, &notify.to)?;
+        }
         respond(renewed(self.change(caller.clone(), Call::Submit(job)).await?, &caller))
     }
 

@@ -4,5 +4,6 @@ pub mod backups;
 pub mod certificate;
 pub mod comparison;
 pub mod formats;
+pub mod notify;
 pub mod rotation;
 pub mod webhooks;

@@ -97,7 +97,7 @@ impl Hook {
         self.uri.host().unwrap_or_default().trim_matches(['[', ']'])
     }
 
-    async fn post(&self, body: String) -> Sent {
+    pub(super) async fn post(&self, body: String) -> Sent {
         let mut request = Request::post(self.uri.path_and_query().map_or("/", |it| it.as_str()))
             .header("host", self.uri.authority().map_or("", |it| it.as_str()))
             .header("content-type", "application/json")

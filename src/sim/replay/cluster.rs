@@ -123,6 +123,7 @@ impl Cluster {
             request.time_limit = job.time_limit.or(request.time_limit.min(Some(most)));
         }
         let spec = JobSpec {
+            notify: None,
             directory: None,
             continuations: None,
             program: NO_PROGRAM,

@@ -250,6 +250,7 @@ impl Ledger {
         let lease = Arc::new(lease);
         let table = if lease.outcome().is_some() { &mut self.ended } else { &mut self.live };
         table.insert(lease.id, lease.clone());
+        before.iter().for_each(|before| self.notify_owner(before, &lease));
         for slice in lease.held().filter(|_| lease.job.is_some()).iter().flat_map(|grant| &grant.slices) {
             self.restamp(&slice.node, effects);
         }

@@ -76,6 +76,8 @@ pub struct JobSpec {
     /// How often it is requeued at its time limit, to go on from its checkpoint.
     #[n(9)]
     pub continuations: Option<u32>,
+    #[n(10)]
+    pub notify: Option<Box<crate::model::Notify>>,
 }
 
 /// Consecutive leases: one, or a whole array.

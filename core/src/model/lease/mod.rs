@@ -4,6 +4,7 @@ pub mod charge;
 pub mod defaults;
 pub mod holder;
 pub mod job;
+pub mod notification;
 pub mod reliance;
 pub mod request;
 pub mod slice;

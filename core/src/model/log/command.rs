@@ -303,6 +303,14 @@ pub enum Command {
         #[n(1)]
         event: u64,
     },
+    /// These notifications of the user have been sent, or given up.
+    #[n(80)]
+    Notified {
+        #[n(0)]
+        user: UserName,
+        #[n(1)]
+        numbers: Vec<u64>,
+    },
     /// Adds a sign-in code for the holder of `token`.
     #[n(42)]
     IssueCode {

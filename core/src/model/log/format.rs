@@ -21,6 +21,8 @@ pub const CHARGES_FORMAT: Format = 6;
 pub const JOB_PREEMPTOR_FORMAT: Format = 6;
 /// From this one on, the CA can be rotated, and the ledger counts the uses of join tokens.
 pub const ROTATION_FORMAT: Format = 6;
+/// From this one on, a job can ask for notifications.
+pub const NOTIFY_FORMAT: Format = 6;
 
 impl Command {
     /// The first format that has all of it, and what that is for people.
@@ -40,6 +42,8 @@ impl Command {
             Command::UseInvitation(_) | Command::Invite(Invitation { uses: Some(_), .. }) => {
                 (ROTATION_FORMAT, "this")
             }
+            Command::Notified { .. } => (NOTIFY_FORMAT, "a notification"),
+            Command::SubmitJobs(new) if new.spec.notify.is_some() => (NOTIFY_FORMAT, "a notification"),
             Command::Submit { request, .. } if request.project.is_some() => (CHARGES_FORMAT, "a project"),
             Command::SubmitJobs(new) if new.request.project.is_some() => (CHARGES_FORMAT, "a project"),
             Command::ForbidRestart(_) => (6, "forbidding a restart"),

@@ -249,6 +249,7 @@ impl Planner {
             | Command::ChangeCa(_)
             | Command::Upgrade(_)
             | Command::Note(_)
+            | Command::Notified { .. }
             | Command::Delivered { .. }
             | Command::Halt(_)
             | Command::Recover { .. } => false,
