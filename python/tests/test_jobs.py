@@ -1,6 +1,7 @@
 import json
 import os
 import resource
+import subprocess
 import sys
 
 import pytest
@@ -148,3 +149,34 @@ def test_a_job_goes_on_after_its_time_limit():
     script = '[ "$GPULEASE_ATTEMPT" = 2 ] || sleep 600'
     job = gpulease.wait(gpulease.submit(["sh", "-c", script], time="3s", on_timeout="requeue:5"), check=True)
     assert [attempt.reason.startswith("reached its time limit") for attempt in job.past] == [True, False]
+
+
+@pytest.mark.parametrize("is_repository", [False, True])
+def test_a_snapshot_has_the_files_that_the_command_lines_has(cluster, tmp_path, monkeypatch, is_repository):
+    files = {
+        ".gitignore": "*.log\n", "app/.gitignore": "data/\n*.pt\n!kept.pt\n", "app/.env": "", "app/a.log": "",
+        "app/data/x": "", "app/lib/big.pt": "", "app/lib/kept.pt": "", "app/main.sh": "echo old",
+        "app/sub/ü b": "", "app/gpulease-runs/1/result": "",
+    }  # fmt: skip
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.chdir(tmp_path / "app")
+    os.symlink("/nowhere", "link")
+    (tmp_path / "app/weights").write_bytes(os.urandom(1_200_000))
+    for repository in [tmp_path, tmp_path / "app/sub"] if is_repository else []:
+        subprocess.run(["git", "init", "--quiet", repository], check=True)
+    command = ["sh", "-c", "sh main.sh; cmp weights $0 && find . ! -type d | LC_ALL=C sort", tmp_path / "app/weights"]
+    blocker = gpulease.submit(["sleep", "600"])
+    ours = gpulease.submit(command, snapshot=True, chdir=tmp_path, after=f"any:{blocker.id}")
+    theirs = int(cluster.cli("submit", "--snapshot", "--chdir", str(tmp_path), "--", *map(str, command)))
+    (tmp_path / "app/main.sh").write_text("echo new")
+    gpulease.cancel(blocker)
+    listed = [".env", ".gitignore", *["a.log"] * (not is_repository), "lib/kept.pt", "link", "main.sh", "sub/ü b"]
+    for job in (ours, theirs):
+        lines = gpulease.logs(gpulease.wait(job, check=True)).splitlines()
+        assert lines[1:] == ["old", *(f"./{name}" for name in [*listed, "weights"])]
+
+    os.truncate("weights", 200 << 20)
+    with pytest.raises(gpulease.Invalid, match="the limit is 128MiB; the largest is .*weights"):
+        gpulease.submit(["true"], snapshot=True)

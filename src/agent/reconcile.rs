@@ -10,6 +10,7 @@ use tokio::time::{Instant, MissedTickBehavior, sleep_until, timeout_at};
 
 use super::home::Home;
 use super::jobs::relay;
+use super::jobs::snapshots::Snapshots;
 use super::news::NewsSender;
 use super::readiness::Readiness;
 use super::state::State;
@@ -63,14 +64,16 @@ pub async fn run(
     let home = Home::open(dir, &Trust::new(&config.ca), &settings.name, settings.kept_logs_size.0 << 20)?;
     let cluster = home.cluster.clone();
     let (news_sender, mut inbox) = NewsSender::open();
-    let (mut state, due) = (State::new(settings, home, &cluster, news_sender)?, Instant::now() + FIRST_LOOK);
+    let client = Client::new(config)?.with_timeout(CALL_TIMEOUT);
+    let snapshots = Snapshots::new(home.dir(), &settings.name, client.clone());
+    let mut state = State::new(settings, home, &cluster, snapshots, news_sender)?;
+    let due = Instant::now() + FIRST_LOOK;
     ready();
     while (!state.has_findings() || state.readiness == Readiness::Unknown)
         && let Ok(Some(news)) = timeout_at(due, inbox.recv()).await
     {
         state.take_in(news);
     }
-    let client = Client::new(config)?.with_timeout(CALL_TIMEOUT);
     let sending =
         state.output_ends.start(state.home.paths.clone(), client.clone(), state.settings.name.clone());
     let (report, poll, reported) = (Fuse::terminated(), Fuse::terminated(), Instant::now());

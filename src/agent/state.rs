@@ -17,6 +17,7 @@ use super::jobs::check_runner::CheckRunner;
 use super::jobs::lifecycle::Attempt;
 use super::jobs::output_ends::OutputEnds;
 use super::jobs::past::Recollection;
+use super::jobs::snapshots::Snapshots;
 use super::maintenance::checks::Checks;
 use super::maintenance::remediation::{Maintenance, Means, boot_in};
 use super::news::{News, NewsSender};
@@ -53,6 +54,7 @@ pub struct State {
     pub(super) occupancy: Occupancy,
     pub(super) maintenance: Maintenance,
     pub(super) check_runner: CheckRunner,
+    pub(super) snapshots: Arc<Snapshots>,
     pub(super) news: NewsSender,
     pub(super) attempts: BTreeMap<FencingToken, Attempt>,
     /// Those of `attempts` that have not ended.
@@ -71,7 +73,13 @@ pub struct State {
 }
 
 impl State {
-    pub fn new(settings: Settings, home: Home, cluster: &str, news: NewsSender) -> io::Result<State> {
+    pub fn new(
+        settings: Settings,
+        home: Home,
+        cluster: &str,
+        snapshots: Snapshots,
+        news: NewsSender,
+    ) -> io::Result<State> {
         let (machine, dir, tenants) = (Machine::examine(&settings), home.dir(), watch::Sender::default());
         let mps = settings.mps_control(cluster);
         let driver = Arc::new(Driver::new(&settings, dir, mps.clone(), tenants.subscribe(), news.clone()));
@@ -99,6 +107,7 @@ impl State {
             mps,
             occupancy: Occupancy::default(),
             check_runner,
+            snapshots: snapshots.into(),
             news,
             attempts: BTreeMap::new(),
             tenants,
@@ -117,6 +126,7 @@ impl State {
         tokio::spawn(state.check_runner.driver.clone().look_forever());
         tokio::spawn(state.check_runner.checks.clone().run_forever());
         tokio::spawn(state.check_runner.daemons.clone().tidy_forever());
+        tokio::spawn(state.snapshots.clone().tidy_forever());
         tokio::spawn(readiness::watch_until_ready(state.settings.clone(), state.news.clone()));
         Ok(state)
     }

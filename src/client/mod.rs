@@ -16,6 +16,7 @@ mod receipts;
 mod request;
 mod retry;
 mod sharing;
+mod snapshots;
 mod watch;
 
 use std::sync::Arc;

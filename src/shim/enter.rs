@@ -46,6 +46,8 @@ pub struct Entry {
     pub account: Account,
     pub has_terminal: bool,
     pub directory: PathBuf,
+    /// The snapshot of which `directory` is to be a copy.
+    pub archive: Option<PathBuf>,
     pub output: Option<PathBuf>,
     pub umask: Option<u32>,
     /// Its `fork` fails while its account has this many processes and threads on the machine.
@@ -95,7 +97,9 @@ impl Entry {
     }
 
     fn enter(&self, line: &UnixStream) -> Result<Infallible, Ending> {
+        let archive = self.archive.as_ref().map(File::open).transpose().map_err(Ending::node_fault)?;
         self.leave_the_shim().map_err(Ending::node_fault)?;
+        self.umask.map(Mode::from_bits_truncate).map(umask);
         let wrong = |what: &str, path: &dyn std::fmt::Display, error: io::Error| {
             let cause = error.to_string();
             Ending::new(
@@ -103,12 +107,22 @@ impl Entry {
                 format!("{what} {path} cannot be used: {}", cause.split(" (os").next().unwrap_or_default()),
             )
         };
+        if let Some(archive) = archive {
+            let copy = self.directory.display();
+            super::snapshot::make_copy(archive, &self.directory).map_err(|error| {
+                let advice = "--chdir chooses another place";
+                Ending::new(
+                    Blame::Job,
+                    format!("its snapshot cannot be unpacked in {copy}: {error}; {advice}"),
+                )
+            })?;
+            let _unread = writeln!(io::stderr(), "gpulease: the job runs in {copy}");
+        }
         std::env::set_current_dir(&self.directory)
             .map_err(|it| wrong("the directory", &self.directory.display(), it))?;
         for source in &self.mount_sources {
             fs::metadata(source).map_err(|error| wrong("the mount's source", &source.display(), error))?;
         }
-        self.umask.map(Mode::from_bits_truncate).map(umask);
         let mut command = Command::new(&self.command[0]);
         command.args(&self.command[1..]).env_clear().envs(self.variables.iter().cloned());
         if let Some(path) = &self.output {

@@ -216,8 +216,9 @@ fn out_of_memory(plan: &Plan) -> String {
     }
 }
 
-fn begin(plan: Plan, children: &Arc<Children>, events: Sender<Event>) -> Result<Arc<Running>, Ending> {
+fn begin(mut plan: Plan, children: &Arc<Children>, events: Sender<Event>) -> Result<Arc<Running>, Ending> {
     let account = Account::for_job(&plan.run_as, plan.no_root.as_deref())?;
+    super::snapshot::move_into_copy(&mut plan, &account);
     plan.footprint.container.iter().for_each(|container| container.keep_runtime_dir(&account));
     let entry = start::entry(&plan, &account, start::own_command(&plan), plan.terminal.is_some(), false);
     let entry = entry.map_err(|problem| Ending::new(Blame::Job, problem))?;

@@ -28,6 +28,7 @@ pub mod pinning;
 mod process;
 pub mod record;
 pub mod scratch;
+pub mod snapshot;
 mod start;
 mod watch;
 
@@ -136,6 +137,7 @@ pub struct Plan {
     pub script: Vec<u8>,
     pub directory: Option<PathBuf>,
     pub output: Option<PathBuf>,
+    pub snapshot: Option<snapshot::Snapshot>,
     pub umask: Option<u32>,
     /// Of two with one name, the later counts.
     pub variables: Vec<Variable>,

@@ -93,6 +93,7 @@ pub fn entry(
         umask: plan.umask,
         account_processes: Some(plan.account_processes),
         output: plan.output.clone().filter(|_| !is_exec),
+        archive: plan.snapshot.as_ref().filter(|_| !is_exec).map(|snapshot| snapshot.archive.clone()),
         command,
         variables: variables.into_iter().collect::<std::collections::BTreeMap<_, _>>().into_iter().collect(),
     };

@@ -181,6 +181,7 @@ pub fn launch_to(
         environment: blobs[1].into(),
         slice: Some(slice_to(&grant.slices[rank])),
         has_default_cpus: lease.request.shape.has_default_cpus(),
+        snapshot: None,
         rank: rank as u32,
         nodes: grant.slices.iter().map(|slice| slice.node.to_string()).collect(),
         first_address: first.0.host.as_ref()?.address.to_string(),

@@ -148,10 +148,13 @@ pub fn job_from(caller: &Caller, call: &api::SubmitJobRequest) -> Result<JobAsk,
     let (no_program, no_environment) = Default::default();
     let program = call.program.as_ref().unwrap_or(&no_program);
     let environment = call.environment.as_ref().unwrap_or(&no_environment);
-    let blobs = vec![
+    let mut blobs = vec![
         blob("the command and script", program, limits::PROGRAM_BYTES)?,
         blob("the environment", environment, limits::ENVIRONMENT_BYTES)?,
     ];
+    if let Some(digest) = &call.snapshot {
+        blobs.push(Shared::new(super::SnapshotName::of(&caller.user, digest)?.blob()));
+    }
     check_program(program)?;
     check_environment(environment)?;
     check_array(call)?;
@@ -185,6 +188,7 @@ pub fn job_from(caller: &Caller, call: &api::SubmitJobRequest) -> Result<JobAsk,
         notify: super::notify::notify_from(call)?,
         program: blobs[0].id,
         environment: blobs[1].id,
+        snapshot: blobs.get(2).map(|blob| blob.id),
         summary: Text::clip_to(&program.command.join(" "), limits::NAME_BYTES),
         on_lost,
         retries: within(
@@ -311,7 +315,12 @@ pub(super) fn job_to(lease: &Lease, job: &Job, reason: Option<&String>, open: Op
         notify_to: job.spec.notify.iter().flat_map(|notify| &notify.to).map(ToString::to_string).collect(),
         continuations: job.spec.continuations.unwrap_or(0),
         continuations_used: job.continuations_used.unwrap_or(0),
-        directory: job.spec.directory.as_ref().map(ToString::to_string),
+        directory: match (job.spec.directory.as_deref(), super::snapshots::copy_of(lease)) {
+            (directory, Some(copy)) => {
+                Some(format!("{}/{copy}", directory.unwrap_or("~").trim_end_matches('/')))
+            }
+            (directory, None) => directory.map(Into::into),
+        },
         used: job.used.as_deref().map(used_to),
         gpu_utilization: None,
         gpu_memory_used_mib: None,

@@ -16,6 +16,7 @@ mod notify;
 mod output;
 mod policy;
 mod request;
+mod snapshots;
 mod tokens;
 mod verbatim;
 
@@ -41,6 +42,7 @@ pub use policy::{
     ANY_MODEL, Naming, Promised, class_name, exact_name, names_to, open_together, policy_from, policy_to,
 };
 pub use request::{ask_from, request_from, resumed_need};
+pub use snapshots::{OwnerHash, RUNS_DIR, SnapshotName, with_snapshot};
 pub use tokens::{
     audit_entry_to, credential_from, credential_to, hash_secret, invitation_to, login_from, secret_from,
 };

@@ -181,6 +181,21 @@ fn a_users_podman_stays_in_the_jobs_cgroup_with_a_name_a_home_and_a_fresh_descri
 }
 
 #[test]
+fn a_container_starts_in_the_copy_of_its_snapshot() {
+    let cluster = Cluster::bare();
+    let _agent = agent_with(&cluster, "docker", "");
+    cluster.write(".gitignore", "*\n!train.py\n");
+    cluster.write("train.py", "pass");
+    cluster.submit("--image lab/train --snapshot --chdir .", "true");
+    let (call, job) = (call_to_start(&cluster), cluster.json("show 1"));
+    let copy = job["job"]["directory"].as_str().unwrap();
+    assert_eq!(values(&call, "--workdir="), [copy]);
+    assert!(values(&call, "--volume=").contains(&&*format!("{copy}:{copy}")), "{call}");
+    assert_eq!(std::fs::read_to_string(format!("{copy}/train.py")).unwrap(), "pass");
+    remove_container(&cluster, 1);
+}
+
+#[test]
 fn mounts_are_the_agents_and_the_jobs_own_and_a_bad_one_is_named() {
     for (runtime, flag) in [("docker", "--volume="), ("apptainer", "--bind=")] {
         let cluster = Cluster::bare();

@@ -53,6 +53,7 @@ mod sharing;
 mod sign_in;
 mod site;
 mod slurm;
+mod snapshots;
 mod stopping;
 mod sweeps;
 mod top;

@@ -150,3 +150,8 @@ fn the_guide_to_repairs_goes_as_written() {
 fn the_guide_to_output_goes_as_written() {
     follow("output.md", "--coordinators 1 --simulate 1xH100");
 }
+
+#[test]
+fn the_guide_to_snapshots_goes_as_written() {
+    follow("snapshots.md", "--coordinators 1 --simulate 1xH100");
+}

@@ -37,8 +37,9 @@ const TABLE: &str = "
     vuqoa      Cluster/GetCa
     al         Broker/Login
     ag         Agents/Report Agents/Poll Agents/Deliver Agents/Measure
-    ag         Agents/KeepOutput
-    .          PeerData/StoreOutput PeerData/ReadOutput
+    ag         Agents/KeepOutput Agents/FetchSnapshot
+    uqoa       Broker/UploadSnapshot
+    .          PeerData/StoreOutput PeerData/ReadOutput PeerData/CopyCode PeerData/ReadCode PeerData/ListCode
     .          Broker/SignIn Cluster/Join Peer/Append Peer/RequestVote Peer/PreVote Peer/InstallSnapshot Peer/TransferLeader
     .          Peer/Describe Peer/Confirm Peer/GetPosition Peer/CopyHistory Peer/GetDigests
     .          PeerKeys/DescribeKeys PeerKeys/OfferCaKey

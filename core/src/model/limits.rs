@@ -52,6 +52,16 @@ pub const ENVIRONMENT_BYTES: usize = 256 << 10;
 /// The distinct programs and environments of all live jobs. Admins may go beyond it by the reserve.
 pub const BLOB_BYTES: usize = 512 << 20;
 pub const ADMIN_BLOB_BYTES: usize = 64 << 20;
+/// The files of one snapshot, and their number with its links and directories.
+pub const SNAPSHOT_BYTES: u64 = 128 << 20;
+pub const SNAPSHOT_FILES: usize = 50_000;
+/// Its archive, which is larger if the files cannot be compressed, and the most of that in one call.
+pub const SNAPSHOT_ARCHIVE_BYTES: u64 = 160 << 20;
+pub const SNAPSHOT_PART_BYTES: usize = 512 << 10;
+/// The archives of one user and of all users, and the least that one counts as.
+pub const USER_SNAPSHOT_BYTES: u64 = 2 << 30;
+pub const ALL_SNAPSHOT_BYTES: u64 = 16 << 30;
+pub const LEAST_SNAPSHOT_BYTES: u64 = 512 << 10;
 /// A job's latest attempts are remembered, up to so many and with up to so many nodes in all.
 pub const PAST_ATTEMPTS: usize = 100;
 pub const PAST_NODES: usize = 4_096;

@@ -7,9 +7,10 @@ import math
 import warnings
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, closing
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from . import _config, _follow
+from . import _config, _follow, _snapshot
 from ._amounts import Duration, bad, seconds, whole
 from ._clock import now
 from ._config import StrPath
@@ -69,7 +70,10 @@ class Client:
 
     def submit(self, command: Sequence[StrPath], **options: Unpack[JobOptions]) -> Lease:
         """Queues a job, with this process's directory and variables. Of an array, it returns the first."""
-        return lease_from(self.call("SubmitJob", submit_call(command, options, self._named_config)))
+        call = submit_call(command, options, self._named_config)
+        if options.get("snapshot"):
+            call["snapshot"] = _snapshot.upload(self._transport, self._timeout, _snapshot.pack(Path.cwd()))
+        return lease_from(self.call("SubmitJob", call))
 
     def get(self, job: Lease | int) -> Lease:
         """A job or lease as it is now."""

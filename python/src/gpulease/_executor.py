@@ -123,6 +123,8 @@ class Executor(concurrent.futures.Executor):
         for option in ("array", "nodes", "request_id"):
             if options.get(option) not in (None, 1):
                 raise bad(option, options.get(option), "is not for an executor, where each call is one job on one node")
+        if options.get("snapshot"):
+            raise bad("snapshot", True, "is not for an executor, whose calls use this process's sys.path")
         submit_call([python], options, None)
         self._client, self._python, self._options = client or Client(), python, options
         self._directory = Path(text("directory", directory)).absolute()

@@ -37,6 +37,7 @@ class JobOptions(Request, total=False):
     output: StrPath | None
     notify: str | Sequence[str] | None
     notify_to: str | Sequence[str] | None
+    snapshot: bool
     user: str | None
 
 
@@ -128,9 +129,11 @@ def submit_call(command: Sequence[StrPath], options: Mapping[str, Any], config: 
     on_lost = options.get("on_lost")
     if on_lost not in (None, "freeze", "requeue", "wait", "fence"):
         raise bad("on_lost", on_lost, 'is not for a job; write "freeze", "requeue", "wait" or "fence"')
+    # With a snapshot, the directory here need not exist on the node.
+    has_directory = not flag("snapshot", options.get("snapshot", False)) or "chdir" in options
     program = {
         "command": [text(f"command[{place}]", word) for place, word in enumerate(command)],
-        "directory": os.path.abspath(text("chdir", options.get("chdir", "."))),
+        "directory": os.path.abspath(text("chdir", options.get("chdir", "."))) if has_directory else None,
         "signal": int(signal_from(options.get("signal", "TERM"))),
         "umask": _umask(),
         "mounts": _containers.mounts(options["mounts"]) if "mounts" in options else None,

@@ -33,7 +33,7 @@ _UNKNOWN_CA_ADVICE = (
     "if the cluster's CA has been replaced, get ca.pem from an admin "
     "and run `gpulease cluster trust ca.pem --config {}`"
 )
-_READS = ("Get", "List", "Watch", "Check", "Status", "Explain", "WhoAmI", "Preview")
+_READS = ("Get", "List", "Watch", "Check", "Status", "Explain", "WhoAmI", "Preview", "Upload")
 _BROKEN = (OSError, http.client.HTTPException, ValueError)
 
 

@@ -22,6 +22,7 @@ use crate::shim::enter::ProcessLimits;
 use crate::shim::pinning::{CoreCharge, Pinning};
 use crate::shim::record::{Blame, Ending};
 use crate::shim::scratch::Scratch;
+use crate::shim::snapshot::Snapshot;
 use crate::shim::{Desire, Footprint, Plan, Variable};
 use crate::wire::api;
 
@@ -140,7 +141,8 @@ impl LaunchBuilder<'_> {
         others: &Tenants,
     ) -> Result<Plan, Ending> {
         let unreadable = |error| Ending::new(Blame::Job, format!("its program cannot be read: {error}"));
-        let program = api::Program::decode(launch.program.as_slice()).map_err(unreadable)?;
+        let program = launch.snapshot.as_ref().map_or(&launch.program, |snapshot| &snapshot.program);
+        let program = api::Program::decode(program.as_slice()).map_err(unreadable)?;
         let environment = api::Environment::decode(launch.environment.as_slice()).map_err(unreadable)?;
         let slice = launch.slice.clone().unwrap_or_default();
         let mut gpus = slice.devices.iter().map(|it| self.find(it)).collect::<Result<Vec<_>, _>>()?;
@@ -196,6 +198,10 @@ impl LaunchBuilder<'_> {
             script: program.script_bytes.or(program.script.map(String::into_bytes)).unwrap_or_default(),
             directory: program.directory.map(Into::into),
             output: program.output.map(|pattern| expand(&pattern, launch)),
+            snapshot: launch.snapshot.as_ref().map(|snapshot| Snapshot {
+                archive: super::snapshots::archive_in(self.home.dir(), snapshot),
+                directory: snapshot.directory.clone().into(),
+            }),
             umask: program.umask,
             grace_ms: launch.grace_ms,
             has_input: program.input && launch.rank == 0,

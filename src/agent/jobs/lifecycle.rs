@@ -214,11 +214,17 @@ impl State {
         let tenant = Tenant { launch: self.attempts[&token].launch.clone(), footprint: None };
         self.tenants.send_modify(|tenants| drop(tenants.insert(token, tenant)));
         match setup {
-            Ok(setup) if self.check_runner.must_prepare(&launch, &setup) => {
-                let (check_runner, desires) =
-                    (self.check_runner.clone(), self.attempts[&token].desire.subscribe());
+            Ok(setup) if launch.snapshot.is_some() || self.check_runner.must_prepare(&launch, &setup) => {
+                let (check_runner, snapshots) = (self.check_runner.clone(), self.snapshots.clone());
+                let mut desires = self.attempts[&token].desire.subscribe();
                 self.news.send_when_done(async move {
-                    let result = check_runner.prepare(&launch, setup, desires).await;
+                    let result = async {
+                        snapshots.fetch(&launch, &mut desires).await?;
+                        let daemon = check_runner.prepare(&launch, setup, desires.clone()).await?;
+                        // Slow checks may have outlasted the archive.
+                        snapshots.fetch(&launch, &mut desires).await.map(|()| daemon)
+                    };
+                    let result = result.await;
                     News::Prepared(launch.into(), result)
                 });
             }

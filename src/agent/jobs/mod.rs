@@ -11,4 +11,5 @@ pub mod output_ends;
 pub mod output_shares;
 pub mod past;
 pub mod relay;
+pub mod snapshots;
 pub mod variables;

@@ -3,6 +3,7 @@
 mod inherited;
 mod registry;
 mod script;
+mod snapshot;
 
 use std::fs::File;
 use std::io::Read;
@@ -59,6 +60,10 @@ pub struct Args {
     /// Its working directory on the node [default: the one here]
     #[arg(long, value_name = "DIR")]
     chdir: Option<PathBuf>,
+    /// Run the files of this directory as they are now, without those that git ignores. The node needs no shared file system.
+    /// The job runs in a copy, in gpulease-runs below its home or --chdir, and its results stay there
+    #[arg(long)]
+    snapshot: bool,
     /// Append its output to this file on the node; %j is its id, %A its array's, %a its index, %r the node's rank
     #[arg(long, value_name = "PATH")]
     output: Option<String>,
@@ -79,6 +84,8 @@ pub struct Draft {
     after: Vec<JobId>,
     /// Only a Slurm script asks for mail, and such a script runs on a cluster without mail too.
     is_mail_optional: bool,
+    /// The archive for `--snapshot`.
+    snapshot: Option<Vec<u8>>,
 }
 
 fn text_of(field: &str, path: PathBuf) -> Result<String, Invalid> {
@@ -152,6 +159,8 @@ impl Args {
         );
         let directory =
             directory.map_err(|error| Failure::usage(format!("chdir cannot be used: {error}")))?;
+        // The directory here need not exist on the node.
+        let has_directory = !self.snapshot || self.chdir.is_some() || batch.directory.is_some();
         let after = match batch.after.take().filter(|_| self.after.is_empty()) {
             Some(after) => after.map_err(Failure::usage)?,
             None => self.after.iter().map(|text| parse_after(text)).collect::<Result<Vec<_>, _>>()?.concat(),
@@ -174,7 +183,7 @@ impl Args {
         let mut call = api::SubmitJobRequest {
             request: asked.request.map(|flags| request::over(flags, batch.request.clone())),
             program: Some(api::Program {
-                directory: Some(text_of("chdir", directory)?),
+                directory: has_directory.then(|| text_of("chdir", directory)).transpose()?,
                 output: self.output.clone(),
                 image: self.image.clone(),
                 mounts: self.mount.clone(),
@@ -194,6 +203,7 @@ impl Args {
             attached: false,
             notify: notify.clone(),
             notify_to: notify_to.clone(),
+            snapshot: None,
             run_as: self.user.clone(),
             login: Some(Account::own().name),
         };
@@ -202,7 +212,8 @@ impl Args {
         }
         batch.notes.iter().for_each(|note| output::note(format!("gpulease: {note}")));
         wire::job_from(&Caller::admin(), &call)?;
-        Ok(Draft { call, is_mail_optional, after: after.into_iter().map(|(_, job)| job).collect() })
+        let snapshot = self.snapshot.then(|| snapshot::pack(&std::env::current_dir()?)).transpose()?;
+        Ok(Draft { call, snapshot, is_mail_optional, after: after.into_iter().map(|(_, job)| job).collect() })
     }
 }
 
@@ -210,6 +221,9 @@ impl Draft {
     pub async fn submit(mut self, client: &Client) -> Result<api::Lease, Failure> {
         for (dependency, job) in self.call.after.iter_mut().zip(self.after) {
             dependency.id = submit::resolve(client, job).await?;
+        }
+        if let Some(archive) = &self.snapshot {
+            self.call.snapshot = Some(client.upload_snapshot(archive).await?);
         }
         match client.submit_job(self.call.clone()).await {
             Err(client::Error::Refused(refusal))

@@ -45,6 +45,8 @@ pub fn of(path: &str) -> Option<(Needs, Load)> {
         ("Broker", "Login") => (Login, Light),
         ("Agents", "Report" | "Deliver" | "Measure") => (Agent, Light),
         ("Agents", "KeepOutput") => (Agent, Light),
+        ("Agents", "FetchSnapshot") => (Agent, Waiting),
+        ("Broker", "UploadSnapshot") => (User, Heavy),
         ("Agents", "Poll") => (Agent, Waiting),
         _ => return None,
     })

@@ -147,7 +147,7 @@ impl Coordinator {
             async move { peer.store_output(OutputPieces { pieces }).await }
         });
         let own = timeout(PATIENCE, self.output_ends.store.add(pieces.clone())).await;
-        answer(matches!(own, Ok(Ok(()))) && self.reaches_majority(copies).await)
+        answer(matches!(own, Ok(Ok(()))) && self.await_majority(copies).await.is_ok())
     }
 
     /// What the coordinators have of an attempt's output from `offset` on. `None` if that is past all of it.

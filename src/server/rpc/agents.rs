@@ -43,7 +43,11 @@ impl Coordinator {
 fn launch(ledger: &Ledger, lease: &Lease, node: &NodeName) -> Option<api::Launch> {
     let (spec, first) = (&lease.job.as_ref()?.spec, ledger.node(&lease.slices().first()?.node)?);
     let blobs = [ledger.blob(&spec.program)?, ledger.blob(&spec.environment)?];
-    wire::launch_to(lease, node, (&first.node, first.session.as_ref()?), blobs)
+    let launch = wire::launch_to(lease, node, (&first.node, first.session.as_ref()?), blobs)?;
+    match &spec.snapshot {
+        Some(snapshot) => wire::with_snapshot(launch, lease, ledger.blob(snapshot)?),
+        None => Some(launch),
+    }
 }
 
 fn wanted(ledger: &Ledger, state: &NodeState, known: &BTreeSet<u64>) -> Vec<api::Wanted> {
@@ -131,6 +135,14 @@ impl Agents for Coordinator {
     ) -> Result<Response<api::KeepOutputResponse>> {
         let (_, node) = self.agent_of(call.metadata(), &call.get_ref().node).await?;
         self.keep_output_ends(&node, call.into_inner()).await.map(Response::new)
+    }
+
+    async fn fetch_snapshot(
+        &self,
+        call: Request<api::FetchSnapshotRequest>,
+    ) -> Result<Response<api::SnapshotPart>> {
+        let (_, node) = self.agent_of(call.metadata(), &call.get_ref().node).await?;
+        self.serve_snapshot(&node, call.get_ref()).await.map(Response::new)
     }
 
     async fn measure(&self, call: Request<api::MeasureRequest>) -> Result<Response<api::MeasureResponse>> {

@@ -119,7 +119,16 @@ impl Broker for Coordinator {
                 .unwrap_or(&Default::default())
                 .recipients(&caller.user, &notify.to)?;
         }
+        self.secure_snapshot(&caller, call.get_ref()).await?;
         respond(renewed(self.change(caller.clone(), Call::Submit(job)).await?, &caller))
+    }
+
+    async fn upload_snapshot(
+        &self,
+        call: Request<api::UploadSnapshotRequest>,
+    ) -> Result<Response<api::UploadSnapshotResponse>> {
+        let caller = self.caller(call.metadata()).await?;
+        self.receive_snapshot(&caller, call.into_inner()).await.map(Response::new)
     }
 
     async fn cancel(&self, call: Request<api::CancelRequest>) -> Result<Response<api::ReleaseResponse>> {

@@ -230,6 +230,7 @@ impl Cluster for Coordinator {
             );
         }
         let is_member = self.member.members().all.contains_key(&id);
+        self.check_snapshots_outlast(id).await?;
         let may_have_key = is_member && applied.ledger.may_have_joined(id);
         if may_have_key && applied.ledger.format() >= ROTATION_FORMAT {
             self.change(caller.clone(), Call::ChangeCa(CaChange::NoteKeyHolder(id))).await?;

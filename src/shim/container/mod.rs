@@ -153,6 +153,7 @@ impl Container {
             has_terminal: false,
             directory: "/".into(),
             output: None,
+            archive: None,
             umask: None,
             account_processes: None,
             command: [vec![self.program.to_string_lossy().into()], arguments].concat(),

@@ -126,6 +126,7 @@ impl Cluster {
             notify: None,
             directory: None,
             continuations: None,
+            snapshot: None,
             program: NO_PROGRAM,
             environment: NO_PROGRAM,
             summary: (*job.name).into(),

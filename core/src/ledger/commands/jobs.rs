@@ -243,6 +243,6 @@ impl Ledger {
     }
 }
 
-pub(crate) fn blobs_of(spec: &JobSpec) -> [BlobId; 2] {
-    [spec.program, spec.environment]
+pub(crate) fn blobs_of(spec: &JobSpec) -> Vec<BlobId> {
+    [spec.program, spec.environment].into_iter().chain(spec.snapshot).collect()
 }

@@ -78,6 +78,9 @@ pub struct JobSpec {
     pub continuations: Option<u32>,
     #[n(10)]
     pub notify: Option<Box<crate::model::Notify>>,
+    /// The name of the snapshot of its code. The snapshot itself is kept outside the ledger, for as long as this blob.
+    #[n(11)]
+    pub snapshot: Option<BlobId>,
 }
 
 /// Consecutive leases: one, or a whole array.
