@@ -81,7 +81,7 @@ pub mod shim;
 #[doc(hidden)]
 pub mod sim;
 
-pub use client::{Client, Error, Held, Notice};
+pub use client::{Client, Error, Held, JobStream, Notice};
 #[doc(inline)]
 pub use config::ClientConfig;
 #[doc(inline)]

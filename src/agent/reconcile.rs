@@ -11,6 +11,7 @@ use tokio::time::{Instant, MissedTickBehavior, sleep_until, timeout_at};
 use super::home::Home;
 use super::jobs::relay;
 use super::jobs::snapshots::Snapshots;
+use super::jobs::streams::Streams;
 use super::news::NewsSender;
 use super::readiness::Readiness;
 use super::state::State;
@@ -49,6 +50,7 @@ struct Agent {
     is_in_touch: bool,
     has_warned_of_ca: bool,
     is_closed: bool,
+    streams: Streams,
     measuring: Option<JoinHandle<Option<(api::MeasureRequest, Instant)>>>,
 }
 
@@ -91,6 +93,7 @@ pub async fn run(
         is_in_touch: false,
         has_warned_of_ca: false,
         is_closed: false,
+        streams: Streams::default(),
         measuring: None,
     };
     let mut ticks = tokio::time::interval(TICK);
@@ -204,8 +207,12 @@ impl Agent {
         for dispatch in errands {
             let (client, node, paths) =
                 (self.client.clone(), self.state.settings.name.clone(), self.state.home.paths.clone());
+            let (id, errand) = match dispatch.stream {
+                Some(_) => (dispatch.id, self.streams.start(&client, paths, dispatch).boxed()),
+                None => (dispatch.id, relay::run(paths, dispatch).boxed()),
+            };
             tokio::spawn(async move {
-                let (id, result) = (dispatch.id, relay::run(paths, dispatch).await);
+                let result = errand.await;
                 if result.is_some() {
                     let _its_caller_tries_again =
                         client.deliver(api::DeliverRequest { node, id, result }).await;

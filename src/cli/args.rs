@@ -13,6 +13,7 @@ use super::jobs::list;
 use super::jobs::select::Selection;
 use super::jobs::{control, history, run, submit};
 use super::leases::{guard, hold, replay};
+use super::tunnels::{port_forward, ssh};
 use super::{csv, request, sim};
 use crate::input::{JobId, amounts};
 use crate::model::{Invalid, Span, limits};
@@ -101,6 +102,14 @@ pub enum Command {
         #[arg(trailing_var_arg = true, value_name = "CMD")]
         command: Vec<String>,
     },
+    /// Reach a job's ports, such as Jupyter's, on this machine
+    PortForward(port_forward::Args),
+    /// Open a shell or run a command inside a running job, with OpenSSH
+    Ssh(ssh::Args),
+    /// Print the lines for ~/.ssh/config with which ssh, scp, rsync and VS Code reach job 12 as gpulease-12
+    SshConfig,
+    /// Connect stdin and stdout to an SSH server inside a job; this is the ProxyCommand of ssh-config
+    SshProxy(ssh::ProxyArgs),
     /// From inside a job: say that it has just saved its work
     Checkpointed,
     /// Lease GPUs: wait for the grant and print the lease

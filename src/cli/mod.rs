@@ -14,6 +14,7 @@ mod output;
 mod request;
 mod signals;
 mod sim;
+mod tunnels;
 
 use std::process::ExitCode;
 use std::time::Duration;
@@ -83,6 +84,10 @@ async fn run(global: &Global, command: Command) -> Outcome {
         Command::Pause(jobs) => jobs::control::pause(global, &jobs).await,
         Command::Resume(args) => jobs::control::resume(global, &args).await,
         Command::Exec { id, rank, command } => jobs::run::exec(global, id, rank, command).await,
+        Command::PortForward(args) => tunnels::port_forward::run(global, args).await,
+        Command::Ssh(args) => tunnels::ssh::run(global, args).await,
+        Command::SshConfig => tunnels::ssh::print_config(global).await,
+        Command::SshProxy(args) => tunnels::ssh::proxy(global, args).await,
         Command::Checkpointed => jobs::submit::checkpointed(global),
         Command::Doctor(args) => doctor::run(global, args).await,
         Command::Gpu(command) => fleet::maintenance::gpu(global, command).await,

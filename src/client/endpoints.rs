@@ -64,6 +64,10 @@ impl Endpoints {
         self.lock().list.clone()
     }
 
+    pub fn token(&self) -> &str {
+        &self.config.token
+    }
+
     pub fn generation(&self) -> u64 {
         self.generation.load(Relaxed)
     }

@@ -17,6 +17,7 @@ mod request;
 mod retry;
 mod sharing;
 mod snapshots;
+mod streams;
 mod watch;
 
 use std::sync::Arc;
@@ -31,6 +32,8 @@ pub(crate) use agents::Pace;
 pub use clock::now;
 pub use error::{Error, Result};
 pub use held::{Held, Notice};
+pub(crate) use streams::Connection as StreamConnection;
+pub use streams::JobStream;
 pub use watch::Watch;
 
 use crate::config::ClientConfig;

@@ -3,17 +3,23 @@
 //! A cluster has its own CA. Coordinators are verified by their role and number, not by host name,
 //! so one can move to another address without a new certificate.
 
+use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
 use rustls_pki_types::pem::PemObject;
 use rustls_pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
+use tokio::net::TcpStream;
+use tokio_rustls::TlsConnector;
+use tokio_rustls::client::TlsStream;
 use tokio_rustls::rustls::client::WebPkiServerVerifier;
 use tokio_rustls::rustls::client::danger::ServerCertVerifier;
 use tokio_rustls::rustls::crypto::{self, CryptoProvider};
 use tokio_rustls::rustls::server::{ClientHello, ResolvesServerCert, WebPkiClientVerifier};
 use tokio_rustls::rustls::sign::CertifiedKey;
-use tokio_rustls::rustls::{self, CertificateError, RootCertStore, ServerConfig};
+use tokio_rustls::rustls::{
+    self, AlertDescription, CertificateError, ClientConfig, RootCertStore, ServerConfig,
+};
 use tonic::transport::{Certificate, ClientTlsConfig, Endpoint, Identity};
 
 use super::DashboardCertificate;
@@ -27,6 +33,9 @@ pub const COORDINATOR_NAME: &str = "coordinator.gpulease.internal";
 /// A connection on which the other side has not answered a ping for this long is dropped.
 pub const KEEPALIVE: Duration = Duration::from_secs(2);
 pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// What a connection names in its handshake (ALPN) if it is to carry a stream into a job.
+pub const STREAM_PROTOCOL: &[u8] = b"gpulease-stream";
 
 pub fn member_name(id: u64) -> String {
     format!("coordinator-{id}.gpulease.internal")
@@ -153,13 +162,35 @@ pub fn server(
         .with_safe_default_protocol_versions()?
         .with_client_cert_verifier(peers)
         .with_cert_resolver(Arc::new(Certificates { own: certified(own)?, for_host, dashboard }));
-    config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
+    config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec(), STREAM_PROTOCOL.to_vec()];
     Ok(config.into())
 }
 
 /// A user's way to any coordinator.
 pub fn user_endpoint(address: &str, ca: &str) -> Result<Endpoint, tonic::transport::Error> {
     endpoint(address, ca, ClientTlsConfig::new().domain_name(COORDINATOR_NAME))
+}
+
+/// A connection for one stream, to a coordinator that must have `name`.
+pub async fn connect_stream(address: &str, ca: &str, name: &str) -> io::Result<TlsStream<TcpStream>> {
+    let prepare = || -> Checked<_> {
+        let builder =
+            ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
+        let mut config = builder.with_root_certificates(roots(ca)?).with_no_client_auth();
+        config.alpn_protocols = vec![STREAM_PROTOCOL.to_vec()];
+        Ok((TlsConnector::from(Arc::new(config)), ServerName::try_from(name.to_string())?))
+    };
+    let (connector, name) = prepare().map_err(|error| unusable(&*error))?;
+    let socket = TcpStream::connect(address).await?;
+    socket.set_nodelay(true)?;
+    connector.connect(name, socket).await.map_err(|error| {
+        match error.get_ref().and_then(|inner| inner.downcast_ref()) {
+            Some(rustls::Error::AlertReceived(AlertDescription::NoApplicationProtocol)) => {
+                io::Error::other("the coordinator is too old for streams; upgrade it")
+            }
+            _ => error,
+        }
+    })
 }
 
 /// One coordinator's way to another, which must have `name`.

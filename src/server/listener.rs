@@ -91,7 +91,11 @@ pub(super) async fn accept(
                             coordinator.close_untrusted_peers();
                         }
                     }
-                    if is_rafts(&stream) {
+                    if stream.get_ref().1.alpn_protocol() == Some(tls::STREAM_PROTOCOL) {
+                        let stream = registration.attach(moved(stream, coordinator.streams.threads()).ok()?);
+                        tokio::spawn(coordinator.serve_stream(stream));
+                        Some(())
+                    } else if is_rafts(&stream) {
                         registration.exempt();
                         raft.send(Ok(registration.attach(moved(stream, &threads).ok()?))).await.ok()
                     } else {

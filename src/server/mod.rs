@@ -16,6 +16,7 @@ mod relay;
 mod roll_call;
 mod rpc;
 mod shares;
+mod streams;
 mod tasks;
 mod telemetry;
 pub mod trends;
@@ -85,6 +86,7 @@ struct Shared {
     errands: relay::Errands,
     output_ends: kept::output::OutputEnds,
     snapshots: kept::snapshots::Snapshots,
+    streams: streams::Streams,
     telemetry: telemetry::Telemetry,
     overviews: views::overview::Overviews,
     trends: trends::Trends,
@@ -163,6 +165,7 @@ pub async fn start(dir: &Path, max_format: Format) -> io::Result<Started> {
             errands: Default::default(),
             output_ends: kept::output::OutputEnds::open(dir)?,
             snapshots: kept::snapshots::Snapshots::open(dir)?,
+            streams: streams::Streams::new()?,
             telemetry: Default::default(),
             overviews: Default::default(),
             trends: Default::default(),

@@ -113,7 +113,10 @@ impl Coordinator {
 
     /// Turns away the calls that would act on a halted ledger's word, and that the leader's loop never sees.
     pub(super) fn check_halt(&self, path: &str) -> Result<()> {
-        let method = path.rsplit('/').next().filter(|method| ["Poll", "Relay", "Check"].contains(method));
+        let method = path
+            .rsplit('/')
+            .next()
+            .filter(|method| ["Poll", "Relay", "OpenStream", "Check"].contains(method));
         match method.and_then(|method| Some((method, self.halt()?))) {
             Some(("Poll", halt)) => Err(come_back_after(POLL_AGAIN, halt)),
             Some((_, halt)) => Err(Refusal::new(RefusalKind::Conflict, halt).into()),

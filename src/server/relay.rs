@@ -107,7 +107,7 @@ impl Errands {
     }
 
     /// `None` if the agent has not answered within `patience`.
-    async fn send(
+    pub(super) async fn send(
         &self,
         user: &UserName,
         node: NodeName,
@@ -139,7 +139,7 @@ impl Errands {
 }
 
 /// The node and token that `call` means, and whether the attempt is still wanted there.
-fn address(
+pub(super) fn address(
     ledger: &Ledger,
     caller: &Caller,
     call: &api::RelayRequest,
@@ -232,7 +232,7 @@ impl Coordinator {
         // Random, so that a result meant for an earlier leader answers nothing here.
         let id = crate::config::random_number();
         let identity = identity.as_ref().map(wire::identity_to);
-        let dispatch = api::Dispatch { id, token, errand: call.errand, is_wanted, identity };
+        let dispatch = api::Dispatch { id, token, errand: call.errand, is_wanted, identity, stream: None };
         let sent = dispatch.encoded_len();
         let longest = Duration::from(limits::ERRAND_WAIT) + PATIENCE;
         let patience = read

@@ -54,6 +54,8 @@ pub struct Entry {
     pub account_processes: Option<u64>,
     pub command: Vec<String>,
     pub variables: Vec<Variable>,
+    /// In place of running the command, it connects to this port for a stream.
+    pub port: Option<u16>,
 }
 
 /// The shim's end of the line to a process that is entering.
@@ -100,6 +102,10 @@ impl Entry {
         let archive = self.archive.as_ref().map(File::open).transpose().map_err(Ending::node_fault)?;
         self.leave_the_shim().map_err(Ending::node_fault)?;
         self.umask.map(Mode::from_bits_truncate).map(umask);
+        if let Some(port) = self.port {
+            super::streams::port::connect_for_shim(port).map_err(|why| Ending::new(Blame::Job, why))?;
+            std::process::exit(0);
+        }
         let wrong = |what: &str, path: &dyn std::fmt::Display, error: io::Error| {
             let cause = error.to_string();
             Ending::new(

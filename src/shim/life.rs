@@ -22,7 +22,7 @@ use super::output_file::Copier;
 use super::process::{Process, Streams};
 use super::record::{Blame, Ending, Record, boot_id};
 use super::watch::{Event, IDLE, LOOK, Watch};
-use super::{Desire, Footprint, Order, Plan, container, freezer, lock, mps, start};
+use super::{Desire, Footprint, Order, Plan, container, freezer, lock, mps, start, streams};
 use crate::client::now;
 use crate::model::Mib;
 use crate::process::children::{Children, Exit};
@@ -170,12 +170,14 @@ fn run(
     let copier = job.plan.output.as_ref().and_then(|_| Copier::start(job.own.clone()).ok());
     let watch = Watch::keep(&job, &inbox, record);
     let execs = lock(&job.execs).take().unwrap_or_default();
+    let stream_sessions = job.streams.sessions();
+    job.streams.end_all(streams::ENDED);
     let exit = children.exit_of(job.own.pid);
     // A runtime that failed before it made a container may fail to remove one for ever.
     let has_no_container = matches!(exit, Some(Exit::Code(_))) && !container::id_file(&footprint).exists();
     let mut remains = Remains { exit, ..Remains::default() };
     if exit.is_some() && watch.cut_off.is_none() {
-        let sessions: Vec<_> = execs.values().map(|exec| exec.pid.as_raw()).collect();
+        let sessions: Vec<_> = execs.values().map(|exec| exec.pid.as_raw()).chain(stream_sessions).collect();
         let time_left = watch.runs_until().map_or(Duration::MAX, |fence| (fence - now()).into());
         remains.leftovers = Leftovers::find(&job, &sessions, leftovers::SETTLE.min(time_left));
     }
@@ -244,6 +246,7 @@ fn begin(mut plan: Plan, children: &Arc<Children>, events: Sender<Event>) -> Res
         signal_keys,
         is_frozen,
         exec_oom_kills,
+        streams: Default::default(),
         _scratch_lock: scratch_lock,
     }))
 }

@@ -30,6 +30,7 @@ pub mod record;
 pub mod scratch;
 pub mod snapshot;
 mod start;
+pub mod streams;
 mod watch;
 
 use std::path::PathBuf;
@@ -69,6 +70,8 @@ pub enum Order {
         process: u64,
         errand: Errand,
     },
+    /// The connection is from then on that stream's. See [`streams`].
+    Stream(streams::Target),
 }
 
 /// Only ever moves on, so it is harmless to repeat.

@@ -16,8 +16,8 @@ use super::account::Account;
 use super::log::Writer;
 use super::process::{Process, Streams};
 use super::watch::Event;
-use super::{Errand, Order, Plan, Reply, Size, lock, start};
 use crate::model::frames::Stream;
+use super::{Errand, Order, Plan, Reply, Size, lock, start, streams};
 use crate::process::children::{Children, Exit};
 use crate::process::tree;
 
@@ -43,6 +43,7 @@ pub struct Running {
     pub is_frozen: AtomicBool,
     /// How many execs were killed for want of memory, which is no failure of the job.
     pub exec_oom_kills: Arc<AtomicU64>,
+    pub streams: streams::Streams,
     pub _scratch_lock: Option<std::fs::File>,
 }
 
@@ -55,6 +56,7 @@ impl Running {
         for line in orders.lines().map_while(Result::ok) {
             let reply = match serde_json::from_str(&line) {
                 Ok(Order::Errand { process, errand }) => self.run(process, errand),
+                Ok(Order::Stream(target)) => return self.serve_stream(target, replies),
                 Ok(Order::Desire(desire)) => {
                     let _over = self.events.send(Event::Desire(desire));
                     continue;
@@ -146,6 +148,7 @@ impl Running {
     /// A shell that is left open must not hold the GPUs for the rest of a grace.
     pub fn hang_up_execs(&self) {
         lock(&self.execs).iter().flatten().for_each(|(_, exec)| signal_exec(exec, libc::SIGHUP));
+        self.streams.hang_up_processes();
     }
 
     pub fn forget_abandoned_execs(&self) {

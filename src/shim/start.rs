@@ -95,6 +95,7 @@ pub fn entry(
         output: plan.output.clone().filter(|_| !is_exec),
         archive: plan.snapshot.as_ref().filter(|_| !is_exec).map(|snapshot| snapshot.archive.clone()),
         command,
+        port: None,
         variables: variables.into_iter().collect::<std::collections::BTreeMap<_, _>>().into_iter().collect(),
     };
     match container {

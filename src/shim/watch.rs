@@ -13,7 +13,7 @@ use super::freezer::Frozen;
 use super::meter::Meter;
 use super::orders::Running;
 use super::record::Ending;
-use super::{Desire, STOP_GRACE, lock, mps, start};
+use super::{Desire, STOP_GRACE, lock, mps, start, streams};
 use crate::client::now;
 use crate::model::{Span, Time};
 use crate::process::children::Exit;
@@ -146,6 +146,7 @@ impl Watch {
                 job.is_frozen.store(true, SeqCst);
                 drop(execs);
                 self.frozen = Some(Frozen::freeze(footprint));
+                job.streams.end_all(streams::FROZEN);
                 job.own.note("the job is frozen, since its node has not heard from the cluster");
             }
             (None, true) => {

@@ -31,7 +31,7 @@ fn without_nul<'a>(field: &str, texts: impl IntoIterator<Item = &'a String>) -> 
     }
 }
 
-fn check_command(command: &[String]) -> Result<(), Invalid> {
+pub(super) fn check_command(command: &[String]) -> Result<(), Invalid> {
     match command.first() {
         Some(first) if !first.is_empty() => without_nul("the command", command),
         _ => Err(Invalid::new("the command", "is empty")),

@@ -17,6 +17,7 @@ mod output;
 mod policy;
 mod request;
 mod snapshots;
+pub mod streams;
 mod tokens;
 mod verbatim;
 

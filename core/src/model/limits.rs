@@ -82,6 +82,11 @@ pub const OUTPUT_ENDS_KEPT: Span = Span::secs(30 * 86_400);
 /// An agent adds no further end to a call that has so many bytes, or so many ends.
 pub const OUTPUT_CALL_BYTES: usize = 256 << 10;
 pub const OUTPUT_CALL_ENDS: usize = 128;
+/// One user's streams into jobs through one coordinator, and on one node. All users together have twice as many.
+pub const STREAMS_PER_COORDINATOR: usize = 512;
+pub const STREAMS_PER_NODE: usize = 256;
+/// The most data in one frame of a stream.
+pub const STREAM_FRAME_BYTES: usize = 64 << 10;
 
 /// Jobs under one MPS daemon, which serves no more processes than this.
 pub const MPS_CLIENTS: u32 = 48;

@@ -12,4 +12,5 @@ pub mod output_shares;
 pub mod past;
 pub mod relay;
 pub mod snapshots;
+pub mod streams;
 pub mod variables;

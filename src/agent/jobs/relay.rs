@@ -21,7 +21,7 @@ const PATIENCE: Duration = Duration::from_secs(6);
 const READ_PATIENCE: Duration = Duration::from_secs(1);
 const START_WAIT: Duration = Duration::from_secs(1);
 
-enum Absence {
+pub(super) enum Absence {
     NotHere,
     /// The attempt that has the token here is another's.
     Taken,
@@ -29,7 +29,7 @@ enum Absence {
 
 /// The directory of the very attempt that `dispatch` is for. The token alone does not name it: coordinators
 /// whose disks were put back give the same tokens again, to other users' jobs.
-fn find(paths: &Paths, dispatch: &api::Dispatch) -> Result<Place, Absence> {
+pub(super) fn find(paths: &Paths, dispatch: &api::Dispatch) -> Result<Place, Absence> {
     let place = paths.find(dispatch.token).map_err(|_| Absence::NotHere)?;
     let Some(meant) = dispatch.identity.as_ref().map(wire::identity_from) else { return Ok(place) };
     let is_retired = !paths.attempt(dispatch.token).exists();

@@ -121,6 +121,10 @@ impl Connections {
     pub fn claim(&self, request: &Extensions, caller: impl FnOnce() -> Option<Caller>) {
         let secured = request.get::<TlsConnectInfo<TcpConnectInfo>>().map(TlsConnectInfo::get_ref);
         let Some(from) = secured.or(request.get()).and_then(TcpConnectInfo::remote_addr) else { return };
+        self.give(from, caller);
+    }
+
+    fn give(&self, from: SocketAddr, caller: impl FnOnce() -> Option<Caller>) {
         if !matches!(self.lock().open.get(&from), Some((Owner::Address(_), _))) {
             return;
         }
@@ -185,6 +189,13 @@ impl Drop for Registration {
 pub struct Counted<S> {
     stream: S,
     registration: Registration,
+}
+
+impl<S> Counted<S> {
+    /// From now on the connection counts as one of this caller's.
+    pub fn give_to(&self, caller: Caller) {
+        self.registration.connections.give(self.registration.from, || Some(caller));
+    }
 }
 
 impl<S: Connected> Connected for Counted<S> {

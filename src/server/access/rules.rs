@@ -33,6 +33,7 @@ pub fn of(path: &str) -> Option<(Needs, Load)> {
         ("Broker", "Renew") => (User, Renewal),
         ("Broker", "Bundle") => (User, Bundle),
         ("Broker", "Relay") => (User, Waiting),
+        ("Broker", "OpenStream") => (User, Waiting),
         ("Broker", "RemoveNode" | "SetGpuOffline" | "DrainNode" | "ClearVerdict") => (Operator, Light),
         ("Cluster", "TransferLeader") => (Operator, Light),
         ("Broker", "ImportNodes" | "SetPolicy" | "CreateToken" | "RevokeToken") => (Admin, Light),

@@ -190,6 +190,13 @@ impl Broker for Coordinator {
         self.run_errand(&hash, call.into_inner()).await.map(Response::new)
     }
 
+    async fn open_stream(
+        &self,
+        call: Request<api::OpenStreamRequest>,
+    ) -> Result<Response<api::OpenStreamResponse>> {
+        self.dispatch_stream(&bearer(call.metadata())?, call.into_inner()).await.map(Response::new)
+    }
+
     async fn remove_node(
         &self,
         call: Request<api::RemoveNodeRequest>,

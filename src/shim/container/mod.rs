@@ -158,6 +158,7 @@ impl Container {
             account_processes: None,
             command: [vec![self.program.to_string_lossy().into()], arguments].concat(),
             variables,
+            port: None,
         }
     }
 
