@@ -134,7 +134,7 @@ async fn apply(load: Load, greedy: &Client) -> Result<()> {
 }
 
 /// Renews a lease with a short TTL until `done`. It fails if the lease is lost.
-async fn renewals(config: ClientConfig, mut done: oneshot::Receiver<()>) -> Result<Figures> {
+pub async fn renewals(config: ClientConfig, mut done: oneshot::Receiver<()>) -> Result<Figures> {
     aside(async move || {
         let (client, timings) = (Client::new(&config)?, Timings::default());
         let lease = client.submit(Request::default().with_ttl(TTL)).await?;

@@ -18,6 +18,7 @@ mod scale;
 mod slurm;
 mod soak;
 mod spread;
+mod tunnel;
 
 use std::path::PathBuf;
 
@@ -34,6 +35,7 @@ enum Part {
     Endurance,
     Overload,
     Greedy,
+    Tunnel,
     Jobs,
     Scale,
     Openb,
@@ -48,7 +50,7 @@ struct Args {
     /// Each figure is the median of this many rounds
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..=100))]
     rounds: u32,
-    /// The length of one round of lease cycles
+    /// The length of one round of lease cycles, or of a transfer in `tunnel`
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u64).range(1..=3_600))]
     seconds: u64,
     /// How often each leader is killed
@@ -105,6 +107,7 @@ async fn main() -> Result<()> {
             Part::Endurance => failover::endurance(&args).await,
             Part::Overload => overload::run(&args).await,
             Part::Greedy => greedy::run(&args).await,
+            Part::Tunnel => tunnel::run(&args).await,
             Part::Jobs => jobs::throughput(&args).await,
             Part::Scale => scale::run(&args).await,
             Part::Openb => openb::run(&args).await,

@@ -57,6 +57,7 @@ mod snapshots;
 mod stopping;
 mod sweeps;
 mod top;
+mod tunnels;
 mod up;
 mod upkeep;
 mod usage;
