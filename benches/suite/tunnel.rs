@@ -158,7 +158,10 @@ pub async fn run(args: &Args) -> Result<()> {
             let _stops_the_renewals = stop;
             match load {
                 Some((way, direction)) => ways.measure(way, direction, length).await,
-                None => Ok(sleep(length).await).map(|()| 0.0),
+                None => {
+                    sleep(length).await;
+                    Ok(0.0)
+                }
             }
         };
         tokio::try_join!(load, greedy::renewals(holder.clone(), done))

@@ -20,13 +20,11 @@ use crate::wire::api::stream_frame::Kind as Frame;
 use crate::wire::api::stream_hello::Side;
 use crate::wire::api::stream_target::{self, Kind as Target};
 use crate::wire::api::{self, JobPart, StreamFrame, StreamTarget};
-use crate::wire::streams::{self, HEARTBEAT, frame};
+use crate::wire::streams::{self, AGENT_WAIT, HEARTBEAT, frame};
 
 /// The next coordinator is tried as well if one has not answered within this long.
 const HEAD_START: Duration = Duration::from_millis(500);
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
-/// How long the leader may wait for the agent.
-const AGENT_WAIT: Duration = Duration::from_secs(7);
 /// A stream on which not even a heartbeat has come for this long is broken.
 const SILENCE: Duration = HEARTBEAT.saturating_mul(6);
 

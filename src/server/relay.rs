@@ -163,7 +163,7 @@ pub(super) fn address(
 }
 
 /// Why nothing can be asked of `node`, as far as the ledger knows.
-fn absence(ledger: &Ledger, node: &NodeName) -> Option<String> {
+pub(super) fn absence(ledger: &Ledger, node: &NodeName) -> Option<String> {
     match ledger.node(node).and_then(|state| state.session.as_ref()) {
         Some(session) => session.is_silent.then(|| format!("node {node} is silent")),
         None => Some(format!("node {node} has left the cluster")),

@@ -84,9 +84,12 @@ fn allow(
 ) -> Result<(Caller, NodeName, FencingToken), Refusal> {
     let caller = identify(applied, token)?;
     Needs::User.check(&caller)?;
-    match relay::address(&applied.ledger, &caller, &api::RelayRequest { id, attempt, rank, errand: None })? {
-        (node, fencing_token, true) => Ok((caller, node, fencing_token)),
-        _ => Err(Refusal::new(RefusalKind::Conflict, format!("attempt {attempt} of job {id} is over"))),
+    let meant = api::RelayRequest { id, attempt, rank, errand: None };
+    let (node, fencing_token, is_wanted) = relay::address(&applied.ledger, &caller, &meant)?;
+    let over = (!is_wanted).then(|| format!("attempt {attempt} of job {id} is over"));
+    match over.or_else(|| relay::absence(&applied.ledger, &node)) {
+        None => Ok((caller, node, fencing_token)),
+        Some(why) => Err(Refusal::new(RefusalKind::Conflict, why)),
     }
 }
 
@@ -136,8 +139,9 @@ impl Coordinator {
             stream: Some(stream),
         };
         tokio::select! {
-            result = self.errands.send(&caller.user, node, dispatch) => {
-                Ok(api::OpenStreamResponse { problem: result?.problem })
+            result = self.errands.send(&caller.user, node.clone(), dispatch, streams::AGENT_WAIT) => {
+                let silent = || Status::unavailable(format!("the agent of node {node} did not answer"));
+                Ok(api::OpenStreamResponse { problem: result?.ok_or_else(silent)?.problem })
             }
             _ = route.changed() => Err(Status::unavailable("the leader changed during the call")),
         }

@@ -56,6 +56,8 @@ pub struct Entry {
     pub variables: Vec<Variable>,
     /// In place of running the command, it connects to this port for a stream.
     pub port: Option<u16>,
+    /// The command is an SSH server, which makes terminals.
+    pub is_sshd: bool,
 }
 
 /// The shim's end of the line to a process that is entering.
@@ -177,6 +179,9 @@ impl Entry {
         let _optional = nix::sys::prctl::set_thp_disable(false);
         // When the machine runs out of memory, jobs go before their agent.
         let _optional = fs::write("/proc/self/oom_score_adj", "500");
+        if self.is_sshd {
+            let _sshd_will_say = super::streams::ssh::provide_terminals();
+        }
         self.account.assume()?;
         if let Some(most) = self.account_processes {
             let (soft, hard) = getrlimit(Resource::RLIMIT_NPROC)?;

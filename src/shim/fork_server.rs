@@ -1,8 +1,8 @@
 //! The process from which an agent's shims are forked. It has one thread and no state, and ends with its agent.
 
 use std::fs::File;
-use std::io::{self, IoSlice, IoSliceMut};
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::io::{self, IoSlice};
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::process::Stdio;
 use std::sync::{Mutex, MutexGuard};
@@ -10,7 +10,7 @@ use std::sync::{Mutex, MutexGuard};
 use nix::libc;
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigHandler, Signal, signal};
-use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg};
+use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
 use nix::unistd::{dup2_stdin, fchdir};
 
 use super::cgroup::scope;
@@ -73,13 +73,7 @@ pub fn allow_locked_memory() -> u64 {
 
 /// `None` once the agent has gone.
 fn receive() -> io::Result<Option<[OwnedFd; 3]>> {
-    let (mut byte, mut space) = ([0], nix::cmsg_space!([RawFd; 3]));
-    let mut buffers = [IoSliceMut::new(&mut byte)];
-    let message = recvmsg::<()>(0, &mut buffers, Some(&mut space), MsgFlags::MSG_CMSG_CLOEXEC)?;
-    let Some(ControlMessageOwned::ScmRights(numbers)) = message.cmsgs()?.next() else { return Ok(None) };
-    // SAFETY: the kernel has just made these, for nobody else.
-    let owned: Vec<_> = numbers.into_iter().map(|number| unsafe { OwnedFd::from_raw_fd(number) }).collect();
-    Ok(owned.try_into().ok())
+    Ok(crate::process::descriptors::receive(io::stdin())?.try_into().ok())
 }
 
 extern "C" fn exit_at_once(_: libc::c_int) {

@@ -16,8 +16,8 @@ use super::account::Account;
 use super::log::Writer;
 use super::process::{Process, Streams};
 use super::watch::Event;
-use crate::model::frames::Stream;
 use super::{Errand, Order, Plan, Reply, Size, lock, start, streams};
+use crate::model::frames::Stream;
 use crate::process::children::{Children, Exit};
 use crate::process::tree;
 

@@ -96,6 +96,7 @@ pub fn entry(
         archive: plan.snapshot.as_ref().filter(|_| !is_exec).map(|snapshot| snapshot.archive.clone()),
         command,
         port: None,
+        is_sshd: false,
         variables: variables.into_iter().collect::<std::collections::BTreeMap<_, _>>().into_iter().collect(),
     };
     match container {

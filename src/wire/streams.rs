@@ -14,6 +14,8 @@ use crate::model::{Invalid, limits};
 /// The node sends an empty frame after so long a silence. That keeps firewalls from forgetting the connection,
 /// and shows both ends when it has broken.
 pub const HEARTBEAT: Duration = Duration::from_secs(10);
+/// How long the leader waits for an agent to say whether it has connected.
+pub const AGENT_WAIT: Duration = Duration::from_secs(7);
 const MESSAGE_BYTES: usize = limits::STREAM_FRAME_BYTES + 1_024;
 const KEY_BYTES: usize = 16 << 10;
 

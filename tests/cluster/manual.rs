@@ -53,9 +53,14 @@ fn follow(page: &str, flags: &str) {
 
 /// The same. A command after `ada$` is run by an ordinary user, whose name takes the place of ada's.
 fn follow_on(cluster: &Cluster, page: &str) {
+    follow_as(cluster, page, || cluster.ordinary_user());
+}
+
+/// `user` makes the ordinary user and their `NAME.toml`. Programs in the cluster's `bin` come before the machine's.
+pub fn follow_as(cluster: &Cluster, page: &str, user: impl FnOnce() -> String) {
     let mut page = fs::read_to_string(docs().join(page)).unwrap();
     if page.contains("\nada$ ") {
-        let user = cluster.ordinary_user();
+        let user = user();
         if page.contains("--write-config ada.toml") {
             fs::remove_file(cluster.file(&format!("{user}.toml"))).unwrap();
         }
@@ -65,7 +70,7 @@ fn follow_on(cluster: &Cluster, page: &str) {
     let run = |line: &str| {
         let mut shell = Command::new("sh");
         shell.args(["-c", &format!("exec 2>&1; {line}")]).current_dir(cluster.file(""));
-        shell.env("PATH", format!("{}:/usr/bin:/bin", bin.display()));
+        shell.env("PATH", format!("{}:{}:/usr/bin:/bin", bin.display(), cluster.file("bin").display()));
         shell
             .env("GPULEASE_CONFIG", cluster.dir().join("client.toml"))
             .env("HOME", cluster.file(""))

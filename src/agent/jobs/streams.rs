@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use nix::sys::resource::{Resource, getrlimit};
-use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWrite, AsyncWriteExt, BufReader, Interest};
+use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncRead, AsyncWrite, AsyncWriteExt, BufReader, Interest};
 use tokio::net::unix::pipe;
 use tokio::net::{TcpStream, UnixStream};
 use tokio::runtime::Runtime;
@@ -144,7 +144,7 @@ async fn open(
 }
 
 /// A process's exit code, or why the stream must end.
-async fn next_reply(lifeline: &mut BufReader<UnixStream>) -> Result<u8, String> {
+async fn next_reply(lifeline: &mut (impl AsyncBufRead + Unpin)) -> Result<u8, String> {
     let mut line = String::new();
     let _closed = lifeline.read_line(&mut line).await;
     let reply: Reply = serde_json::from_str(&line).map_err(|_| ENDED)?;
@@ -175,18 +175,21 @@ impl JobEnd {
         from_client: &mut (impl AsyncRead + Unpin),
         to_client: &mpsc::Sender<Frame>,
     ) -> Result<u8, String> {
-        let JobEnd { input, output, stderr, mut lifeline } = self;
+        let JobEnd { input, output, stderr, lifeline } = self;
+        let (from_shim, mut to_shim) = tokio::io::split(lifeline);
+        let mut from_shim = BufReader::new(from_shim);
         let ((input_ended, input_end), (exited, exit)) = (oneshot::channel(), oneshot::channel());
         let give_input = async {
             give(from_client, input).await?;
+            let _ended = to_shim.write_all(b" ").await;
             let _unheard = input_ended.send(());
             // Reading on shows when the client has gone.
             tokio::io::copy(from_client, &mut tokio::io::sink()).await
         };
         let watch_shim = async {
-            let _unheard = exited.send(next_reply(&mut lifeline).await?);
+            let _unheard = exited.send(next_reply(&mut from_shim).await?);
             // A child of the process may keep its output open.
-            next_reply(&mut lifeline).await
+            next_reply(&mut from_shim).await
         };
         let finish = async {
             let take_output = async {

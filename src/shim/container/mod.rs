@@ -159,6 +159,7 @@ impl Container {
             command: [vec![self.program.to_string_lossy().into()], arguments].concat(),
             variables,
             port: None,
+            is_sshd: false,
         }
     }
 

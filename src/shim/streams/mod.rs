@@ -2,13 +2,14 @@
 //!
 //! The shim opens it and hands the descriptors to the agent, which moves the data. The connection on which the order
 //! came stays open as the stream's lifeline. The shim sends on it a [`Reply`] with the process's exit code, or with
-//! why the stream must end. When the agent closes it, the process is hung up.
+//! why the stream must end. The agent sends one byte when the input has come to its end. When the agent closes the
+//! lifeline, the process is hung up.
 
 pub mod port;
-mod ssh;
+pub(super) mod ssh;
 
 use std::collections::BTreeMap;
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::Ordering::SeqCst;
@@ -102,24 +103,29 @@ impl Running {
             let _gone = descriptors::send(lifeline, &[]);
             tell(lifeline, &problem(why));
         };
-        let mut opened = match self.open(target) {
+        let Opened { mut descriptors, process, _files } = match self.open(target) {
             Ok(opened) => opened,
             Err(why) => return refuse(&why),
         };
-        let number = match self.hand_over(std::mem::take(&mut opened.descriptors), lifeline) {
+        let number = match self.hand_over(&descriptors, lifeline) {
             Ok(number) => Some(number),
             Err(why) => {
                 refuse(&why);
                 None
             }
         };
-        let await_close = || {
+        // The shim keeps a process's pipes open too. Otherwise an SSH server whose stream is cut off would exit at
+        // once, and leave its commands running where `hang_up` cannot find them.
+        let await_close = |descriptors: &mut Vec<OwnedFd>| {
             if let Some(number) = number {
+                if (&*lifeline).read_exact(&mut [0]).is_ok() {
+                    descriptors.remove(0);
+                }
                 let _closed = io::copy(&mut &*lifeline, &mut io::sink());
                 lock(&self.streams.0).lifelines.remove(&number);
             }
         };
-        let Some((pid, line)) = opened.process.take() else { return await_close() };
+        let Some((pid, line)) = process else { return await_close(&mut descriptors) };
         std::thread::scope(|scope| {
             let waiter =
                 std::thread::Builder::new().spawn_scoped(scope, || self.report_exit(pid, &line, lifeline));
@@ -127,8 +133,8 @@ impl Running {
                 tree::signal(pid, libc::SIGKILL);
                 self.report_exit(pid, &line, lifeline);
             }
-            await_close();
-            self.hang_up(pid);
+            await_close(&mut descriptors);
+            self.hang_up(pid, descriptors);
         });
     }
 
@@ -174,10 +180,10 @@ impl Running {
     }
 
     /// Returns the number of the stream.
-    fn hand_over(&self, ends: Vec<OwnedFd>, lifeline: &UnixStream) -> Result<u64, String> {
+    fn hand_over(&self, ends: &[OwnedFd], lifeline: &UnixStream) -> Result<u64, String> {
         self.while_running(|| {
             let (kept, mut table) = (lifeline.try_clone()?, lock(&self.streams.0));
-            descriptors::send(lifeline, &ends)?;
+            descriptors::send(lifeline, ends)?;
             table.opened += 1;
             let number = table.opened;
             table.lifelines.insert(number, kept);
@@ -197,7 +203,7 @@ impl Running {
     }
 
     /// What has detached itself, as with `tmux`, is no longer below the process, and runs until the job ends.
-    fn hang_up(&self, pid: Pid) {
+    fn hang_up(&self, pid: Pid, mut pipes: Vec<OwnedFd>) {
         let is_running = || lock(&self.streams.0).processes.contains(&pid);
         for signal in [libc::SIGHUP, libc::SIGKILL] {
             // When a parent dies, the kernel may continue its stopped children.
@@ -207,6 +213,7 @@ impl Running {
             if is_running() {
                 Tree::read().below(pid).into_iter().chain([pid]).for_each(|each| tree::signal(each, signal));
             }
+            pipes.clear();
             let signalled = Instant::now();
             while is_running() && signalled.elapsed() < HANG_UP_GRACE {
                 std::thread::sleep(LOOK.into());

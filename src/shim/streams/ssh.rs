@@ -4,12 +4,17 @@
 //! out of the job's cgroup. sshd clears the environment, so every session is forced through a script that
 //! gives it the job's variables and directory, and enters the job's container. An image thus needs no sshd.
 
+use std::ffi::CString;
 use std::fs;
 use std::io::{self, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::ptr::null;
 
-use nix::unistd::User;
+use nix::errno::Errno;
+use nix::libc;
+use nix::sched::{CloneFlags, unshare};
+use nix::unistd::{Group, User};
 
 use crate::config::{files, random_hex};
 use crate::input::shell_quoted;
@@ -110,7 +115,29 @@ pub fn prepare(
     let command = vec![sshd.to_string_lossy().into(), "-i".into(), "-e".into(), "-f".into(), path("config")];
     // Not the job's variables: with its LD_LIBRARY_PATH, sshd might load another OpenSSL.
     let variables = [account.variables(), vec![plan.footprint.mark()]].concat();
-    Ok((Entry { command, variables, ..piped }, files))
+    Ok((Entry { command, variables, is_sshd: true, ..piped }, files))
+}
+
+/// sshd gives up if a new terminal is not the group `tty`'s, and only root could change that. So on a machine whose
+/// `/dev/pts` does not see to it, the calling process gets a `/dev/pts` of its own that does.
+pub fn provide_terminals() -> io::Result<()> {
+    let Some(group) = Group::from_name("tty")? else { return Ok(()) };
+    let (option, mounts) = (format!("gid={}", group.gid), fs::read_to_string("/proc/self/mounts")?);
+    let on_top = mounts.lines().rfind(|line| line.split(' ').nth(1) == Some("/dev/pts"));
+    if on_top.is_some_and(|line| line.split([' ', ',']).any(|word| word == option)) {
+        return Ok(());
+    }
+    let (kind, options) =
+        (c"devpts".as_ptr(), CString::new(format!("newinstance,ptmxmode=666,mode=600,{option}"))?);
+    unshare(CloneFlags::CLONE_NEWNS)?;
+    // SAFETY: each pointer is null, or to a string that outlives the call.
+    unsafe {
+        // The machine's later mounts still appear here, and this one does not appear there.
+        Errno::result(libc::mount(null(), c"/".as_ptr(), null(), libc::MS_REC | libc::MS_SLAVE, null()))?;
+        let flags = libc::MS_NOSUID | libc::MS_NOEXEC;
+        Errno::result(libc::mount(kind, c"/dev/pts".as_ptr(), kind, flags, options.as_ptr().cast()))?;
+    }
+    Ok(())
 }
 
 /// sshd starts every session through the account's login shell.

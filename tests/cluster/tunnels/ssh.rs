@@ -1,6 +1,7 @@
 //! OpenSSH's own programs, through the stream.
 
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
@@ -119,17 +120,18 @@ fn a_session_enters_the_jobs_container() {
     if !has_openssh() {
         return;
     }
+    // It outlasts the cluster, whose shim needs the runtime to remove the container.
+    let bin = tempfile::tempdir().unwrap();
+    fs::set_permissions(bin.path(), fs::Permissions::from_mode(0o755)).unwrap();
+    write_program(&bin.path().join("docker"), RUNTIME);
     let site = Site::new(Cluster::bare());
-    write_program(&site.cluster.file("docker"), RUNTIME);
     let mut agent = site.cluster.agent_command("n", "--simulate 1xT4 --container-runtime docker");
-    agent.env("PATH", format!("{}:/usr/bin:/bin", site.cluster.file("").display()));
+    agent.env("PATH", format!("{}:/usr/bin:/bin", bin.path().display()));
     let _agent = site.cluster.start_agent("n", agent);
     site.start("--image any", &["true"]);
     site.ssh("1", "echo $ENTERED").run().exits(0).says("exec --interactive gpulease-");
     let on_terminal = site.with_ssh_config("ssh -F config -tt gpulease-1 'echo $ENTERED'").run();
     on_terminal.exits(0).says("exec --interactive --tty gpulease-");
-    // The runtime's stand-in must still be there to remove the container.
-    site.command("cancel --now 1").run().exits(0);
 }
 
 #[test]
@@ -144,4 +146,24 @@ fn an_account_without_a_login_shell_is_told_so() {
             .filter(|ran| ran.code != 1)
     });
     ran.exits(255).says("nobody has no login shell");
+}
+
+#[test]
+fn the_guide_to_getting_into_a_job_goes_as_written() {
+    if !has_openssh() {
+        return;
+    }
+    let Site { cluster, account, .. } = &Site::new(Cluster::single("1xH100"));
+    // OpenSSH finds its settings by the user database, and not by the HOME that the guide's reader is given.
+    fs::create_dir(cluster.file("bin")).unwrap();
+    for program in ["ssh", "scp"] {
+        let script = format!(
+            r#"#!/bin/sh
+            [ -e ~/.ssh/config ] && set -- -F ~/.ssh/config "$@"
+            exec /usr/bin/{program} "$@""#
+        );
+        write_program(&cluster.file("bin").join(program), &script);
+    }
+    fs::copy(cluster.file("user.toml"), cluster.file(&format!("{}.toml", account.name))).unwrap();
+    crate::manual::follow_as(cluster, "into-a-job.md", || account.name.clone());
 }
