@@ -18,7 +18,9 @@ use crate::wire::{self, api};
 
 /// Beside a log whose end the coordinators have.
 const SENT: &str = "sent";
-const LEAST_PAUSE: Duration = Duration::from_secs(1);
+/// Between two looks at the logs, and between two calls while more is waiting than fits in one.
+const PAUSE: Duration = Duration::from_secs(1);
+const BUSY_PAUSE: Duration = Duration::from_millis(50);
 /// After a failure, as from coordinators that are too old, the pause doubles up to this.
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 const SHUTDOWN_PATIENCE: Duration = Duration::from_secs(2);
@@ -121,7 +123,7 @@ impl OutputEnds {
     }
 
     async fn keep_sending(self, mut sender: Sender, client: Client, node: String, stop: Arc<Notify>) {
-        let (mut pause, mut kept) = (LEAST_PAUSE, Vec::new());
+        let (mut pause, mut kept) = (PAUSE, Vec::new());
         loop {
             let is_stopping = tokio::time::timeout(pause, stop.notified()).await.is_ok();
             let (new, noted) = (std::mem::take(&mut *self.lock()), std::mem::take(&mut kept));
@@ -134,11 +136,14 @@ impl OutputEnds {
             sender = returned;
             let call = api::KeepOutputRequest { node: node.clone(), ends };
             pause = if call.ends.is_empty() {
-                LEAST_PAUSE
+                PAUSE
             } else if let Ok(answer) = client.keep_output(call.clone()).await {
+                let is_full = call.encoded_len() >= limits::OUTPUT_CALL_BYTES
+                    || call.ends.len() >= limits::OUTPUT_CALL_ENDS;
+                let least = if is_full && answer.is_kept { BUSY_PAUSE } else { PAUSE };
                 kept.extend(call.ends.into_iter().filter(|_| answer.is_kept));
                 // At random, or the agents that a new leader has heard together would stay together.
-                Duration::from_millis(answer.wait_ms).mul_f64(1.0 + fastrand::f64() / 4.0).max(LEAST_PAUSE)
+                Duration::from_millis(answer.wait_ms).mul_f64(1.0 + fastrand::f64() / 4.0).max(least)
             } else {
                 (2 * pause).min(LONGEST_PAUSE)
             };
