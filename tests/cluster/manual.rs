@@ -64,7 +64,7 @@ pub fn follow_as(cluster: &Cluster, page: &str, user: impl FnOnce() -> String) {
         if page.contains("--write-config ada.toml") {
             fs::remove_file(cluster.file(&format!("{user}.toml"))).unwrap();
         }
-        page = page.replace("\nada$ ", "\n$ GPULEASE_CONFIG=$PWD/ada.toml ").replace("ada", &user);
+        page = page.replace("\nada$ ", "\n$ export GPULEASE_CONFIG=$PWD/ada.toml; ").replace("ada", &user);
     }
     let bin = Path::new(env!("CARGO_BIN_EXE_gpulease")).parent().unwrap();
     let run = |line: &str| {
@@ -151,12 +151,20 @@ fn the_guide_to_repairs_goes_as_written() {
     follow("repairs.md", "--coordinators 1 --simulate 2x4xH100");
 }
 
+/// A cluster with a directory `work`, in which any user's job can write.
+fn with_work_dir() -> Cluster {
+    let cluster = Cluster::single("1xH100");
+    fs::create_dir(cluster.file("work")).unwrap();
+    fs::set_permissions(cluster.file("work"), std::os::unix::fs::PermissionsExt::from_mode(0o777)).unwrap();
+    cluster
+}
+
 #[test]
 fn the_guide_to_output_goes_as_written() {
-    follow("output.md", "--coordinators 1 --simulate 1xH100");
+    follow_on(&with_work_dir(), "output.md");
 }
 
 #[test]
 fn the_guide_to_snapshots_goes_as_written() {
-    follow("snapshots.md", "--coordinators 1 --simulate 1xH100");
+    follow_on(&with_work_dir(), "snapshots.md");
 }

@@ -1,10 +1,11 @@
 //! Keeps the ends of attempts' output in sled.
 //!
 //! A key is the attempt's key and then the offset at which the piece ends. Nothing depends on this store: if it
-//! is damaged, too large or cannot be written, it is deleted and begun anew. It has a thread of its own, so that
+//! is damaged or cannot be written, it is deleted and begun anew. It has a thread of its own, so that
 //! neither a slow disk nor a panic in sled reaches another call.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
 use std::time::{Duration, Instant};
@@ -22,8 +23,11 @@ use crate::server::trends::THREAD_PREFIX;
 
 const DIR: &str = "output";
 const CACHE_BYTES: u64 = 4 << 20;
-/// sled's files grow to several times what they hold.
-const DISK_BYTES: u64 = 8 * limits::OUTPUT_ENDS_BYTES as u64;
+/// sled's files go on growing while old output makes way for new, so at some size in this range what they hold
+/// is copied to new ones. Each coordinator draws its own size, so that the others can answer meanwhile.
+const REWRITE_AT_BYTES: Range<u64> = 1 << 30..3 << 29;
+/// A rewrite is flushed in such steps, or Raft's next sync could wait for all of it.
+const REWRITE_STEP_BYTES: usize = 4 << 20;
 /// What an attempt counts as beside its pieces, so that there cannot be millions.
 const ATTEMPT_BYTES: usize = 1 << 10;
 const FLUSH_EVERY: Duration = Duration::from_secs(2);
@@ -48,6 +52,9 @@ struct Account {
 
 struct Store {
     db: sled::Db,
+    /// `db` is in a directory below `dir`, whose name is this number. It rises with each rewrite.
+    generation: u64,
+    dir: PathBuf,
     attempts: BTreeMap<Bytes, Kept>,
     accounts: BTreeMap<String, Account>,
     bytes: usize,
@@ -58,12 +65,24 @@ fn key_of(attempt: &[u8], end: u64) -> Vec<u8> {
     [attempt, &end.to_be_bytes()].concat()
 }
 
+fn open_generation(dir: &Path, generation: u64) -> sled::Result<sled::Db> {
+    let path = dir.join(generation.to_string());
+    sled::Config::new().path(path).cache_capacity(CACHE_BYTES).flush_every_ms(None).open()
+}
+
 impl Store {
-    fn open(path: &Path, most_bytes: usize) -> io::Result<Store> {
-        files::create_dir(path)?;
-        let db = sled::Config::new().path(path).cache_capacity(CACHE_BYTES).flush_every_ms(None).open()?;
+    fn open(dir: &Path, most_bytes: usize) -> io::Result<Store> {
+        files::create_dir(dir)?;
+        // Anything beside the lowest number is left from a rewrite that was cut short.
+        let items: Vec<_> = fs::read_dir(dir)?.collect::<io::Result<_>>()?;
+        let number_of = |item: &fs::DirEntry| item.file_name().to_str()?.parse::<u64>().ok();
+        let generation = items.iter().filter_map(number_of).min().unwrap_or(0);
+        for item in items.iter().filter(|item| number_of(item) != Some(generation)) {
+            fs::remove_dir_all(item.path())?;
+        }
+        let db = open_generation(dir, generation)?;
         let (attempts, accounts, bytes) = Default::default();
-        let mut store = Store { db, attempts, accounts, bytes, most_bytes };
+        let mut store = Store { db, generation, dir: dir.into(), attempts, accounts, bytes, most_bytes };
         for value in store.db.iter().values() {
             let value = value?;
             store.count(&OutputPiece::decode(&*value)?, value.len(), 0);
@@ -129,6 +148,25 @@ impl Store {
         self.db.range(keys).values().map(|value| Ok(OutputPiece::decode(&*value?)?)).collect()
     }
 
+    fn rewrite(&mut self) -> io::Result<()> {
+        let (new, mut unflushed) = (open_generation(&self.dir, self.generation + 1)?, 0);
+        for item in self.db.iter() {
+            let (key, value) = item?;
+            unflushed += value.len();
+            new.insert(key, value)?;
+            if unflushed > REWRITE_STEP_BYTES {
+                new.flush()?;
+                unflushed = 0;
+            }
+        }
+        new.flush()?;
+        let old = self.dir.join("old");
+        self.db = new;
+        fs::rename(self.dir.join(self.generation.to_string()), &old)?;
+        self.generation += 1;
+        fs::remove_dir_all(old)
+    }
+
     fn expire(&mut self, now_unix_ms: u64) -> io::Result<()> {
         let oldest = now_unix_ms.saturating_sub(limits::OUTPUT_ENDS_KEPT.as_millis());
         let expired =
@@ -141,6 +179,7 @@ impl Store {
 /// Returns once the coordinator has stopped.
 fn serve(path: &Path, tasks: &Receiver<Task>) -> io::Result<()> {
     let (mut store, mut flushed) = (Store::open(path, limits::OUTPUT_ENDS_BYTES)?, Instant::now());
+    let rewrite_at = fastrand::u64(REWRITE_AT_BYTES);
     loop {
         match tasks.recv_timeout(FLUSH_EVERY) {
             Ok(task) => task(&mut store)?,
@@ -149,8 +188,8 @@ fn serve(path: &Path, tasks: &Receiver<Task>) -> io::Result<()> {
         }
         if flushed.elapsed() >= FLUSH_EVERY {
             store.expire(unix_ms())?;
-            if store.db.flush()? > 0 && store.db.size_on_disk()? > DISK_BYTES {
-                return Err(io::Error::other(format!("it has grown past {} MiB", DISK_BYTES >> 20)));
+            if store.db.flush()? > 0 && store.db.size_on_disk()? > rewrite_at {
+                store.rewrite()?;
             }
             flushed = Instant::now();
         }
@@ -228,6 +267,10 @@ mod tests {
         };
         (0..20).chain([19]).for_each(|number| store.add(&piece("ada", 1, number)).unwrap());
         (2..100).for_each(|attempt| store.add(&piece("bob", attempt, 0)).unwrap());
+        store.db.flush().unwrap();
+        let before = store.db.size_on_disk().unwrap();
+        store.rewrite().unwrap();
+        assert!(store.db.size_on_disk().unwrap() < before && fs::read_dir(dir.path()).unwrap().count() == 1);
         assert_eq!(offsets(&store, 1), Vec::from_iter(13..20));
         assert_eq!([2, 99].map(|attempt| offsets(&store, attempt).len()), [0, 1]);
         let stored: usize = store.db.iter().values().map(|value| value.unwrap().len()).sum();
