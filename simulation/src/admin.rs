@@ -170,6 +170,7 @@ impl Admin {
                 members: member.map(user).into_iter().collect(),
                 budget: None,
                 priority: rng.pick(&[0, 0, 0, 1]),
+                ..Queue::default()
             };
             (name.into(), queue)
         });

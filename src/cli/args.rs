@@ -90,6 +90,10 @@ pub enum Command {
     Pause(Selection),
     /// Put a paused job or array back in the queue, perhaps with more GPU memory
     Resume(control::ResumeArgs),
+    /// Change a job's time limit, priority, name or queue, an array's throttle, or a queued job's resources
+    Update(super::jobs::change::UpdateArgs),
+    /// Run a running or an ended job again, under the same id
+    Requeue(super::jobs::change::RequeueArgs),
     /// Run another command inside a running job
     Exec {
         /// The job; 12_3 is index 3 of array 12

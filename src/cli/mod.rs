@@ -82,6 +82,8 @@ async fn run(global: &Global, command: Command) -> Outcome {
         Command::Wait(jobs) => jobs::submit::wait(global, &jobs).await,
         Command::Cancel { jobs, now } => jobs::control::cancel(global, &jobs, now).await,
         Command::Pause(jobs) => jobs::control::pause(global, &jobs).await,
+        Command::Update(args) => jobs::change::update(global, args).await,
+        Command::Requeue(args) => jobs::change::requeue(global, args).await,
         Command::Resume(args) => jobs::control::resume(global, &args).await,
         Command::Exec { id, rank, command } => jobs::run::exec(global, id, rank, command).await,
         Command::PortForward(args) => tunnels::port_forward::run(global, args).await,

@@ -20,9 +20,12 @@ pub struct Args {
     /// How many nodes; all are granted together or none [default: 1]
     #[arg(long, value_name = "N", allow_hyphen_values = true)]
     nodes: Option<String>,
-    /// Only this node
-    #[arg(long, value_name = "NAME")]
+    /// Only this node, or any of a list such as n[01-04],big
+    #[arg(long, value_name = "NODES")]
     node: Option<String>,
+    /// None of these nodes
+    #[arg(long, value_name = "NODES")]
+    exclude: Option<String>,
     /// Only nodes that have one value of this label, such as rack
     #[arg(long, value_name = "LABEL")]
     within: Option<String>,
@@ -45,7 +48,7 @@ pub struct Args {
     #[arg(long, value_name = "X.Y")]
     max_capability: Option<String>,
     /// Higher goes first among your own requests. An admin's, or one that the policy gives that
-    /// right, also passes and preempts other users' [default: 0]
+    /// right, also passes and preempts other users'. One below 0 lets everyone else go first [default: 0]
     #[arg(long, value_name = "N", allow_hyphen_values = true)]
     priority: Option<String>,
     /// The queue to count in [default: the one that lists you, else default]
@@ -80,7 +83,7 @@ pub struct Args {
     request_id: Option<String>,
 }
 
-fn read<T>(
+pub fn read<T>(
     flag: &str,
     text: &Option<String>,
     parse: impl Fn(&str, &str) -> Result<T, Invalid>,
@@ -103,6 +106,7 @@ pub fn gpu_part(gpus: &Option<String>, gpu_memory: &Option<String>) -> Result<ap
 /// `flags`, with what a `script` asks for wherever they say nothing.
 pub fn over(flags: api::Request, script: api::Request) -> api::Request {
     let has_gpus = flags.gpus.is_some() || flags.gpu_memory_mib.is_some() || flags.mig.is_some();
+    let nice = if flags.signed_priority() == 0 { script.nice } else { flags.nice };
     api::Request {
         gpus: if has_gpus { flags.gpus } else { script.gpus },
         mig: if has_gpus { flags.mig } else { script.mig },
@@ -112,6 +116,8 @@ pub fn over(flags: api::Request, script: api::Request) -> api::Request {
         models: if flags.models.is_empty() { script.models } else { flags.models },
         nodes: flags.nodes.or(script.nodes),
         node: flags.node.or(script.node),
+        exclude: flags.exclude.or(script.exclude),
+        nice,
         cpu_milli: flags.cpu_milli.or(script.cpu_milli),
         memory_mib: flags.memory_mib.or(script.memory_mib),
         grace_ms: flags.grace_ms.or(script.grace_ms),
@@ -132,10 +138,12 @@ impl Args {
     pub fn unchecked(&self) -> Result<api::AcquireRequest, Invalid> {
         let gpus = gpu_part(&self.gpus, &self.gpu_memory)?;
         let size = |flag, text| Ok::<_, Invalid>(read(flag, text, amounts::size)?.map(|size| size.0));
+        let priority = read("priority", &self.priority, amounts::priority)?.unwrap_or(0);
         let request = api::Request {
             mig: self.mig.clone(),
             nodes: read("nodes", &self.nodes, amounts::whole_within(1, limits::NODES_PER_LEASE))?,
             node: self.node.clone(),
+            exclude: self.exclude.clone(),
             within: self.within.clone(),
             cpu_milli: read("cpus", &self.cpus, amounts::cpus)?.map(|cpus| cpus.0),
             memory_mib: size("memory", &self.memory)?,
@@ -143,8 +151,8 @@ impl Args {
             min_gpu_memory_mib: size("min-gpu-memory", &self.min_gpu_memory)?,
             min_capability: self.min_capability.clone(),
             max_capability: self.max_capability.clone(),
-            priority: read("priority", &self.priority, amounts::whole_within(0, limits::PRIORITY))?
-                .unwrap_or(0),
+            priority: priority.max(0).unsigned_abs(),
+            nice: priority.min(0).unsigned_abs(),
             ttl_ms: read("ttl", &self.ttl, amounts::duration)?.map(Span::as_millis),
             grace_ms: read("grace", &self.grace, amounts::duration)?.map(Span::as_millis),
             time_limit_ms: read("time", &self.time, amounts::time_limit)?.map(Span::as_millis),

@@ -72,6 +72,17 @@ impl Client {
         Ok(rpc!(self, Kind::Change, resume, call).await?.answer)
     }
 
+    /// Changes what a job or an array asks for.
+    pub async fn update_job(&self, call: api::UpdateJobRequest) -> Result<Lease> {
+        Ok(rpc!(self, Kind::Change, update_job, call).await?.answer)
+    }
+
+    /// Runs a running or an ended job again, under the same id.
+    pub async fn requeue(&self, mut call: api::RequeueRequest) -> Result<api::RequeueResponse> {
+        call.request_id.get_or_insert_with(|| random_hex(16));
+        Ok(rpc!(self, Kind::Change, requeue, call).await?.answer)
+    }
+
     /// Makes `attempt` the job's last, unless it is over: where the job would be requeued, it ends.
     pub async fn forbid_restart(&self, id: u64, attempt: u32) -> Result<Lease> {
         Ok(rpc!(self, Kind::Change, forbid_restart, api::ForbidRestartRequest { id, attempt }).await?.answer)

@@ -2,7 +2,7 @@
 
 use nix::sys::signal::Signal;
 
-use crate::model::{Invalid, Mib, MilliCpus, Span};
+use crate::model::{Invalid, Mib, MilliCpus, Span, limits};
 use crate::wire::within;
 
 /// `number` times `scale`, rounded up.
@@ -81,6 +81,7 @@ pub fn duration(field: &str, text: &str) -> Result<Span, Invalid> {
                 "" | "s" | "sec" | "secs" | "second" | "seconds" => 1_000_000,
                 "m" | "min" | "mins" | "minute" | "minutes" => 60_000_000,
                 "h" | "hr" | "hour" | "hours" => 3_600_000_000,
+                "week" | "weeks" => 7 * 86_400_000_000,
                 "d" | "day" | "days" => 86_400_000_000,
                 _ => return Err("has an unknown unit"),
             };
@@ -162,6 +163,14 @@ pub fn whole(field: &str, text: &str) -> Result<u64, Invalid> {
 /// Reads a [`whole`] number from `least` to `most`.
 pub fn whole_within(least: u32, most: u32) -> impl Fn(&str, &str) -> Result<u32, Invalid> {
     move |field, text| Ok(within(field, whole(field, text)?, least.into(), most.into())? as u32)
+}
+
+/// A whole number, which may be below 0.
+pub fn priority(field: &str, text: &str) -> Result<i32, Invalid> {
+    let (sign, size) = text.trim().strip_prefix('-').map_or((1, text), |size| (-1, size));
+    let most = i64::from(limits::PRIORITY);
+    let size = whole(field, size).map_err(|_| Invalid::value(field, text, "is not a whole number"))?;
+    Ok(within(field, sign * i64::try_from(size).unwrap_or(i64::MAX), -most, most)? as i32)
 }
 
 /// `TERM`, `sigusr1` or `15`.

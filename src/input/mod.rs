@@ -4,7 +4,7 @@
 //! ambiguous is refused with its file and line, never guessed.
 
 pub mod amounts;
-pub mod hosts;
+mod begin;
 mod jobs;
 mod models;
 pub mod moments;
@@ -19,6 +19,7 @@ mod traces;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
+pub use begin::parse_begin;
 pub use jobs::{JobId, JobRange, index_list, parse_after, parse_array, parse_mount, parse_on_timeout};
 pub use models::capability_of;
 pub use nodes::{

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use ring::digest::{SHA256, digest};
 
 use super::table::{self, CPUS, Column, GPU_MEMORY, GPUS, MEMORY, Row};
-use super::{FileError, Source, amounts, hosts, models};
-use crate::model::{Invalid, Mib, limits};
+use super::{FileError, Source, amounts, models};
+use crate::model::{Invalid, Mib, host_list, limits};
 use crate::wire::{self, api};
 
 const NAME: Column =
@@ -46,7 +46,7 @@ pub fn parse_nodes(source: &Source) -> Result<Vec<api::Node>, FileError> {
 
 /// One for each name of the row's host list, up to `most`. Each has the row's amounts.
 fn nodes_in(row: &Row<'_>, most: usize) -> Result<Vec<api::Node>, Invalid> {
-    let names = hosts::expand("node", row.text(NAME).unwrap_or_default(), most)?;
+    let names = host_list::expand("node", row.text(NAME).unwrap_or_default(), most)?;
     let mut nodes = names.iter().map(|name| node_in(row, name)).collect::<Result<Vec<_>, _>>()?;
     if let Some(uuids) = row.text(UUIDS).map(table::list) {
         let gpus: Vec<_> = nodes.iter_mut().flat_map(|node| &mut node.gpus).collect();

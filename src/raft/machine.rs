@@ -127,7 +127,14 @@ impl RaftStateMachine<Types> for Machine {
             self.history.push(rows, index);
             self.log_entries += 1;
             // A submission that was refused, or that a new leader has dropped, is in the journal all the same.
-            if ends_a_job || result.is_err() || matches!(proposal, Some(Proposal::Open { .. })) {
+            let drops_a_program = match &proposal {
+                Some(Proposal::Batch(batch)) => {
+                    batch.commands.iter().any(|it| matches!(it, Command::DropProgram(_)))
+                }
+                Some(Proposal::Open { .. }) => true,
+                None => false,
+            };
+            if ends_a_job || drops_a_program || result.is_err() {
                 self.scrub_through.store(index, Relaxed);
             }
             if let Some(Proposal::Batch(batch)) = &proposal {

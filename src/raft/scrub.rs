@@ -1,7 +1,7 @@
 //! Removes the commands, scripts and environments of ended jobs from the disk, also on a quiet cluster.
 //!
-//! They leave the ledger when their job ends. They stay in the last snapshot and in the journal until a
-//! later snapshot is taken and the log is purged past that end, which replaces the journal's file.
+//! They leave the ledger when their job can no longer be requeued. They stay in the last snapshot and in the journal until
+//! a later snapshot is taken and the log is purged past that point, which replaces the journal's file.
 
 use std::convert::Infallible;
 use std::sync::atomic::Ordering::Relaxed;

@@ -250,6 +250,7 @@ impl Started {
             never = coordinator.follow_rotations() => match never {},
             never = coordinator.keep_backups(self.recipients) => match never {},
             _ = tokio::spawn(coordinator.clone().keep_snapshots()) => "keeping snapshots ended".into(),
+            never = coordinator.follow_groups() => match never {},
             never = coordinator.keep_trends() => match never {},
             Err(error) = coordinator.follow_formats() => error.to_string(),
             never = tasks::certificate::keep(&coordinator, self.hangups) => match never {},

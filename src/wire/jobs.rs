@@ -126,6 +126,9 @@ fn check_array(call: &api::SubmitJobRequest) -> Result<(), Invalid> {
     if let Some(most) = call.array_throttle {
         within("the array's limit after %", most, 1, u32::MAX)?;
     }
+    if call.no_wait && (call.hold || call.begin_unix_ms.is_some()) {
+        return Err(Invalid::new("no-wait", "cannot go with hold or begin, which wait"));
+    }
     match call.no_wait && !(call.array.is_empty() && call.after.is_empty()) {
         true => Err(Invalid::new("no-wait", "cannot go with an array or with dependencies, which wait")),
         false => Ok(()),
@@ -221,6 +224,8 @@ pub fn job_from(caller: &Caller, call: &api::SubmitJobRequest) -> Result<JobAsk,
         blobs,
         indexes: call.array.clone(),
         after,
+        is_held: call.hold,
+        begin_unix_ms: call.begin_unix_ms.map(super::changes::begin_from).transpose()?,
     })
 }
 
@@ -304,6 +309,9 @@ pub(super) fn job_to(lease: &Lease, job: &Job, reason: Option<&String>, open: Op
         exit_code: last.and_then(|attempt| attempt.ending.code).map(Into::into),
         error_message: reason.filter(|_| lease.outcome().is_some_and(|outcome| !outcome.is_ok())).cloned(),
         checkpointed_unix_ms: job.checkpointed_unix_ms,
+        array_throttle: job.throttle().map(|(_, most)| most),
+        begin_unix_ms: job.begin_unix_ms.filter(|_| lease.is_queued()),
+        requeue_until_unix_ms: job.requeue_until_unix_ms,
         is_pulling_image: false,
         notify: job
             .spec

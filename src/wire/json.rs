@@ -31,7 +31,7 @@ pub fn lease(lease: &api::Lease) -> Value {
         job.gpu_memory_used_mib.and_then(|used| (used * 100 + leased_mib / 2).checked_div(leased_mib));
     json!({
         "id": lease.id, "job_id": lease.id, "name": request.name, "user": lease.user, "queue": lease.queue(),
-        "priority": request.priority, "status": lease.status().word(), "outcome": lease.outcome().word(),
+        "priority": request.signed_priority(), "status": lease.status().word(), "outcome": lease.outcome().word(),
         "reason": lease.reason, "attempt": lease.attempt, "token": lease.token,
         "devices": devices.collect::<Value>(), "slices": slices.collect::<Value>(),
         "queue_latency": lease.queue_latency_us.map(|us| us as f64 / 1e6),
@@ -112,7 +112,7 @@ fn asked(request: &api::Request) -> Value {
         "models": request.models, "min_gpu_memory_mib": request.min_gpu_memory_mib,
         "min_capability": request.min_capability, "max_capability": request.max_capability,
         "time": seconds(request.time_limit_ms), "spread": request.spread, "queue": request.queue,
-        "within": request.within, "mig": request.mig,
+        "within": request.within, "mig": request.mig, "exclude": request.exclude,
     })
 }
 
@@ -123,6 +123,7 @@ fn details(job: &api::Job) -> Value {
     json!({
         "command": job.command, "directory": job.directory,
         "notify": job.notify, "notify_to": job.notify_to,
+        "array_throttle": job.array_throttle, "begin": job.begin_unix_ms.map(time), "requeue_until": job.requeue_until_unix_ms.map(time),
         "continuations": job.continuations, "continuations_used": job.continuations_used,
         "run_as": job.run_as, "on_lost": job.on_lost().word(), "retries": job.retries,
         "retries_used": job.retries_used, "array": job.array, "array_index": job.array_index,

@@ -185,6 +185,7 @@ pub fn event_kind(kind: &EventKind) -> &'static str {
         EventKind::Upgraded(_) => "upgraded",
         EventKind::Halted(_) => "halted",
         EventKind::Recovered => "recovered",
+        EventKind::Updated => "updated",
         EventKind::Resumed => "resumed",
         EventKind::Idle(_) => "idle",
         EventKind::Upkeep(kind, _) => kind.as_str(),
@@ -210,7 +211,7 @@ pub fn event_to(index: u64, event: &Event) -> api::Event {
         | EventKind::Invited(text)
         | EventKind::Upkeep(_, text) => text.to_string(),
         EventKind::NodeUp(node) | EventKind::NodeRemoved(node) => node.to_string(),
-        EventKind::Submitted | EventKind::Ended(_) | EventKind::Resumed => String::new(),
+        EventKind::Submitted | EventKind::Ended(_) | EventKind::Resumed | EventKind::Updated => String::new(),
         EventKind::PolicySet | EventKind::TokenCreated | EventKind::TokenRevoked => String::new(),
     };
     api::Event {

@@ -5,11 +5,37 @@ use ring::digest::{SHA256, digest};
 use super::fleet::label_key;
 use super::{api, as_float, class_name, cpus, exact_name, fraction, gpu_memory, memory, term, within};
 use crate::model::{
-    Ask, Capability, GpuNeed, Invalid, Name, NodeName, Profile, Request, RequestKey, Shape, Span, limits,
+    Ask, Capability, GpuNeed, Invalid, Name, NodeName, NodeSet, Profile, Request, RequestKey, Shape, Shared,
+    Span, host_list, limits,
 };
 
+pub(super) fn time_limit(field: &str, ms: u64) -> Result<Span, Invalid> {
+    within(field, Span::millis(ms), Span::millis(1), limits::MAX_TERM)
+}
+
+pub(super) fn node_set(field: &str, list: &str) -> Result<NodeSet, Invalid> {
+    let names = host_list::name_or_list(field, list, limits::LISTED_NODES)?;
+    names.iter().map(|name| NodeName::parse(field, name)).collect::<Result<_, _>>().map(Shared::new)
+}
+
+/// A shape's `node` and `among`.
+pub(super) fn named_nodes(list: Option<&str>) -> Result<(Option<NodeName>, Option<NodeSet>), Invalid> {
+    Ok(match list.map(|list| node_set("node", list)).transpose()? {
+        Some(nodes) if nodes.len() == 1 => (nodes.first().cloned(), None),
+        nodes => (None, nodes),
+    })
+}
+
+pub(super) fn models<'a>(names: impl ExactSizeIterator<Item = &'a str>) -> Result<Vec<Name>, Invalid> {
+    within("the number of models", names.len(), 0, limits::MODELS_PER_REQUEST)?;
+    names.map(|model| Name::parse("model", model.trim())).collect()
+}
+
+fn list_to(nodes: &NodeSet) -> String {
+    host_list::compress(nodes.iter().map(|name| &**name))
+}
+
 pub fn request_from(request: &api::Request) -> Result<Request, Invalid> {
-    let time_limit = |ms| within("time", Span::millis(ms), Span::millis(1), limits::MAX_TERM);
     Ok(Request {
         shape: shape_from(request)?,
         priority: within("priority", request.priority, 0, limits::PRIORITY)?,
@@ -17,16 +43,17 @@ pub fn request_from(request: &api::Request) -> Result<Request, Invalid> {
         spread: request.spread,
         name: request.name.as_deref().map(|name| Name::parse("name", name)).transpose()?,
         grace: request.grace_ms.map(|ms| term("grace", ms)).transpose()?,
-        time_limit: request.time_limit_ms.map(time_limit).transpose()?,
+        time_limit: request.time_limit_ms.map(|ms| time_limit("time", ms)).transpose()?,
         queue: request.queue.as_deref().map(|name| exact_name("queue", name)).transpose()?,
         class: request.class.as_deref().map(|name| class_name("class", name)).transpose()?,
         is_unprivileged: None,
         project: request.project.as_deref().map(|name| Name::parse("project", name)).transpose()?,
+        nice: Some(within("nice", request.nice, 0, limits::PRIORITY)?).filter(|&nice| nice > 0),
     })
 }
 
 fn shape_from(request: &api::Request) -> Result<Shape, Invalid> {
-    within("the number of models", request.models.len(), 0, limits::MODELS_PER_REQUEST)?;
+    let (node, among) = named_nodes(request.node.as_deref())?;
     let capability =
         |field, text: &Option<String>| text.as_deref().map(|text| Capability::parse(field, text)).transpose();
     let shape = Shape {
@@ -34,12 +61,10 @@ fn shape_from(request: &api::Request) -> Result<Shape, Invalid> {
         gpus: need_from(request)?,
         cpus: request.cpu_milli.map(|milli| cpus(milli, 1)).transpose()?.unwrap_or_default(),
         memory: request.memory_mib.map(|mib| memory(mib, 1)).transpose()?.unwrap_or_default(),
-        models: request
-            .models
-            .iter()
-            .map(|model| Name::parse("model", model.trim()))
-            .collect::<Result<_, _>>()?,
-        node: request.node.as_deref().map(|node| NodeName::parse("node", node)).transpose()?,
+        models: models(request.models.iter().map(String::as_str))?,
+        node,
+        among,
+        excluded: request.exclude.as_deref().map(|list| node_set("exclude", list)).transpose()?,
         min_gpu_memory: request
             .min_gpu_memory_mib
             .map(|mib| gpu_memory("min-gpu-memory", mib))
@@ -50,9 +75,7 @@ fn shape_from(request: &api::Request) -> Result<Shape, Invalid> {
         within: request.within.as_deref().map(|key| label_key("within", key)).transpose()?,
         takes_defaults: None,
     };
-    if shape.node.is_some() && shape.nodes > 1 {
-        return Err(Invalid::new("node", "names one node, so nodes must be 1"));
-    }
+    shape.check_nodes()?;
     if shape.min_capability.zip(shape.max_capability).is_some_and(|(least, most)| least > most) {
         return Err(Invalid::new("min-capability", "is above max-capability"));
     }
@@ -65,7 +88,7 @@ pub fn resumed_need(call: &api::ResumeRequest) -> Result<Option<GpuNeed>, Invali
     (request != api::Request::default()).then(|| need_from(&request)).transpose()
 }
 
-fn need_from(request: &api::Request) -> Result<GpuNeed, Invalid> {
+pub(super) fn need_from(request: &api::Request) -> Result<GpuNeed, Invalid> {
     if let Some(profile) = &request.mig {
         return match request.gpus.unwrap_or(1.0) == 1.0 && request.gpu_memory_mib.is_none() {
             true => Profile::parse("mig", profile).map(GpuNeed::Mig),
@@ -106,7 +129,9 @@ pub(super) fn request_to(request: &Request, grace: Span) -> api::Request {
         gpu_memory_mib,
         mig: if let GpuNeed::Mig(profile) = shape.gpus { Some(profile.to_string()) } else { None },
         nodes: Some(shape.nodes),
-        node: shape.node.as_ref().map(ToString::to_string),
+        node: shape.node.as_ref().map(ToString::to_string).or(shape.among.as_ref().map(list_to)),
+        exclude: shape.excluded.as_ref().map(list_to),
+        nice: request.nice.unwrap_or(0),
         cpu_milli: Some(shape.cpus.0).filter(|&milli| milli > 0),
         memory_mib: Some(shape.memory.0).filter(|&mib| mib > 0),
         models: shape.models.iter().map(ToString::to_string).collect(),
@@ -148,8 +173,15 @@ pub(super) fn key_from(
 }
 
 /// The ledger stores these, so what goes into them is part of the format.
-fn hash(value: &impl minicbor::Encode<()>) -> (u64, u64) {
+pub(super) fn hash(value: &impl minicbor::Encode<()>) -> (u64, u64) {
     let sum = digest(&SHA256, &minicbor::to_vec(value).expect("a Vec takes any write"));
     let (words, _) = sum.as_ref().as_chunks();
     (u64::from_be_bytes(words[0]), u64::from_be_bytes(words[1]))
+}
+
+impl api::Request {
+    /// The priority as people write it, which is below 0 for a request with `nice`.
+    pub fn signed_priority(&self) -> i64 {
+        i64::from(self.priority) - i64::from(self.nice)
+    }
 }

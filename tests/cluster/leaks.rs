@@ -66,6 +66,8 @@ fn the_secrets_of_an_ended_job_leave_every_disk_of_a_quiet_cluster() {
         site.restart(id, "");
         site.await_voters(&[1, 2, 3]);
     }
+    fs::write(site.file("policy.toml"), "[history]\nrequeue_for = '2s'").unwrap();
+    site.json("policy apply policy.toml");
     let (in_environment, in_script) = ("hunter2-in-a-variable", "hunter2-in-a-script");
     fs::write(site.file("job.sh"), format!("# {in_script}\necho $$ > pid\nexec sleep 1000")).unwrap();
     let id =

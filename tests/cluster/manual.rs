@@ -137,6 +137,11 @@ fn the_guide_to_being_told_goes_as_written() {
 }
 
 #[test]
+fn the_guide_to_changing_jobs_goes_as_written() {
+    follow("changing-jobs.md", "--coordinators 1 --simulate 2x2xH100");
+}
+
+#[test]
 fn the_guide_to_teams_goes_as_written() {
     follow("teams.md", "--coordinators 1 --simulate 8xH100");
 }

@@ -144,3 +144,20 @@ async fn a_runaway_script_meets_its_limits_and_nobody_elses_calls_do() {
     drop(watcher);
     until("its seat is free", || cluster.run("events --config ada.toml").code == 0);
 }
+
+#[test]
+fn a_queue_admits_the_members_of_a_unix_group_and_an_unknown_group_is_refused() {
+    let cluster = Cluster::single("1xT4");
+    cluster.write("typo.toml", "[queues.lab]\nmembers = ['@no-such-group']");
+    cluster.run("policy apply typo.toml").says("no-such-group").says("getent group").exits(2);
+    // The account gets its token later, and the group does not list it, since it is its primary group.
+    let account = nix::unistd::User::from_name("daemon").unwrap().unwrap();
+    let group = nix::unistd::Group::from_gid(account.gid).unwrap().unwrap().name;
+    cluster.set_policy(&format!("[queues.lab]\nmembers = ['@{group}']"));
+    cluster.json("token create --user daemon --write-config member.toml");
+    cluster.json("token create --user ada --write-config ada.toml");
+    crate::harness::until("the group's member is in its queue", || {
+        cluster.json("acquire --config member.toml --gpus 0.001")["queue"] == "lab"
+    });
+    cluster.run("acquire --config ada.toml --queue lab").says("not a member").exits(1);
+}

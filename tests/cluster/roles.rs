@@ -30,6 +30,7 @@ const TABLE: &str = "
     uqoa       Broker/Acquire Broker/AcquireMany Broker/Renew Broker/Release Broker/SubmitJob Broker/Cancel
     uqoa       Broker/Bundle Broker/Pause Broker/Resume Broker/Relay Broker/ForbidRestart
     uqoa       Broker/OpenStream
+    uqoa       Broker/UpdateJob Broker/Requeue
     oa         Broker/RemoveNode Broker/SetGpuOffline Broker/DrainNode Broker/ClearVerdict Cluster/TransferLeader
     a          Broker/ImportNodes Broker/SetPolicy Broker/PreviewPolicy Broker/CreateToken Broker/ListTokens
     a          Broker/RevokeToken Broker/ListAudit Cluster/Invite Cluster/RemoveCoordinator Cluster/Backup

@@ -165,6 +165,7 @@ pub fn request(gpus: u32, priority: Priority) -> Request {
         class: None,
         is_unprivileged: None,
         project: None,
+        nice: None,
     }
 }
 

@@ -16,47 +16,47 @@ fn hardware(name: &str, gpus: usize) -> Node {
     Node { host: Some(host), ..node(name, &vec!["T4"; gpus]) }
 }
 
-fn job(gpus: f64) -> api::SubmitJobRequest {
+pub fn job(gpus: f64) -> api::SubmitJobRequest {
     api::SubmitJobRequest::new(api::Request::default().with_gpus(gpus), ["work"])
 }
 
 impl Cluster {
-    fn submit(&mut self, job: &api::SubmitJobRequest) -> Answer {
+    pub fn submit(&mut self, job: &api::SubmitJobRequest) -> Answer {
         self.call("ada", Call::Submit(Box::new(wire::job_from(&caller("ada"), job).unwrap())))
     }
 
     /// From an agent that is up to date and runs nothing else.
-    fn report_of(&self, name: &str) -> Report {
+    pub fn report_of(&self, name: &str) -> Report {
         let stamp = self.replica.node(name).and_then(|it| it.session.as_ref()).map_or(0, |it| it.stamp);
         Report::of(name.into(), Agent { id: 1, run: 1, ttl: TTL, boot: None }, stamp)
     }
 
-    fn hear(&mut self, report: Report) -> Heard {
+    pub fn hear(&mut self, report: Report) -> Heard {
         match self.call("admin", Call::Report(Box::new(report))) {
             Ok(Reply::Heard(heard)) => heard,
             other => panic!("{other:?}"),
         }
     }
 
-    fn join(&mut self, name: &str, gpus: usize) {
+    pub fn join(&mut self, name: &str, gpus: usize) {
         self.hear(Report { node: Some(hardware(name, gpus)), ..self.report_of(name) });
         assert!(!self.hear(self.report_of(name)).is_closed);
     }
 
-    fn finish(&mut self, name: &str, token: FencingToken, kind: EndingKind) {
+    pub fn finish(&mut self, name: &str, token: FencingToken, kind: EndingKind) {
         let ending = Ending { kind, code: None, message: None, was_noticed: false, ran: None, used: None };
         self.hear(Report { ended: vec![(token, 0, ending)], ..self.report_of(name) });
     }
 
-    fn outcome(&self, id: LeaseId) -> Option<Outcome> {
+    pub fn outcome(&self, id: LeaseId) -> Option<Outcome> {
         self.replica.lease(id).unwrap().outcome()
     }
 
-    fn is_running(&self, id: LeaseId) -> bool {
+    pub fn is_running(&self, id: LeaseId) -> bool {
         self.replica.lease(id).unwrap().is_running()
     }
 
-    fn pass(&mut self, span: Span) {
+    pub fn pass(&mut self, span: Span) {
         self.advance_to(self.now + span);
     }
 }
@@ -298,8 +298,9 @@ fn a_node_is_removed_only_once_its_job_has_stopped_on_the_others() {
 }
 
 #[test]
-fn an_environment_is_logged_once_and_forgotten_with_its_last_job() {
+fn an_environment_is_logged_once_and_forgotten_once_no_job_can_run_with_it() {
     let mut cluster = Cluster::new();
+    cluster.began_unix_ms = Some(0);
     cluster.join("n", 1);
     let mut secretive = job(1.0);
     secretive.environment.get_or_insert_default().variables.push("KEY=hush".into());
@@ -311,6 +312,7 @@ fn an_environment_is_logged_once_and_forgotten_with_its_last_job() {
         assert!(has_it(minicbor::to_vec(cluster.replica.image()).unwrap()));
         cluster.finish("n", token, EndingKind::Succeeded);
     }
+    cluster.pass(limits::REQUEUE_SUCCEEDED_FOR);
     assert!(!has_it(minicbor::to_vec(cluster.replica.image()).unwrap()));
 }
 

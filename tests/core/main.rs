@@ -12,6 +12,7 @@ macro_rules! message {
 mod amounts;
 mod bounds;
 mod case;
+mod changes;
 mod cluster;
 mod files;
 mod hardware;

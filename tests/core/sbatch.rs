@@ -55,7 +55,6 @@ fn what_is_not_honoured_is_named_with_its_line() {
         "-C a100",
         "--qos high",
         "--exclusive",
-        "--hold",
         "--mem=0",
         "--licenses=x",
         "-Z",
@@ -64,7 +63,6 @@ fn what_is_not_honoured_is_named_with_its_line() {
         "--gres=nvme:1",
         "--gres=gpu:1,nvme:1",
         "-p a,b",
-        "-w n[1-2]",
         "--signal=B:USR1",
         "--open-mode=truncate",
         "--ntasks-per-node=4",
@@ -116,4 +114,15 @@ fn a_wrong_value_is_refused_with_its_line() {
         let error = read(lines).err().unwrap_or_default();
         assert!(error.starts_with("job.sh:2: ") && error.contains(says), "{lines}: {error}");
     }
+}
+
+#[test]
+fn lists_of_nodes_a_hold_a_begin_time_and_nice_are_honoured() {
+    let batch = read("-w n[1-3];-x big;--hold;--begin=2030-01-01T00:00Z;--nice").unwrap();
+    let request = &batch.request;
+    assert_eq!(
+        (request.node(), request.nodes, request.exclude(), request.nice),
+        ("n[1-3]", Some(3), "big", 100)
+    );
+    assert_eq!((batch.is_held, batch.begin_unix_ms), (true, Some(1_893_456_000_000)));
 }

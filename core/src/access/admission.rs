@@ -1,9 +1,9 @@
 //! Whether a caller may ask for a priority, a grace, a queue and a class.
 
 use crate::ledger::Ledger;
-use crate::model::{Caller, Class, Name, Refusal, RefusalKind, Request, Role};
+use crate::model::{Caller, Class, Name, Refusal, RefusalKind, Request, Role, Span};
 
-/// Checks `request` against the policy, and gives it its class, the class's time limit and its defaults.
+/// Checks `request` against the policy, and gives it its class, its time limit and its defaults.
 pub fn admit(ledger: &Ledger, caller: &Caller, request: &mut Request) -> Result<(), Refusal> {
     // A member that reads only an older format would drop these two fields.
     if ledger.format() >= 6 {
@@ -20,9 +20,28 @@ pub fn admit(ledger: &Ledger, caller: &Caller, request: &mut Request) -> Result<
         return Err(Refusal::grace_over_cap(grace, max_grace));
     }
     check_queue(ledger, caller, request)?;
+    let rules = ledger.rules();
+    let queue_node = rules.queue_of(&caller.user, request.queue.as_ref());
+    let max_time = rules.max_time(queue_node);
+    if let Some((asked, (most, queue))) = request.time_limit.zip(max_time)
+        && asked > most
+        && caller.role != Role::Admin
+    {
+        let message =
+            format!("time {asked} is above the {most} that queue {queue} allows (max_time in the policy)");
+        return Err(Refusal::new(RefusalKind::Forbidden, message));
+    }
+    let class_time = admit_to_class(ledger, caller, request)?;
+    let defaults = [rules.default_time(queue_node), max_time.map(|(most, _)| most), class_time];
+    request.time_limit = request.time_limit.or(defaults.into_iter().flatten().min());
+    Ok(())
+}
+
+/// Gives `request` its class, and returns the class's time limit.
+fn admit_to_class(ledger: &Ledger, caller: &Caller, request: &mut Request) -> Result<Option<Span>, Refusal> {
     let training = ledger.policy().sharing.classes.get_key_value("training");
     request.class = request.class.take().or(training.map(|(name, _)| name.clone()));
-    let Some(name) = &request.class else { return Ok(()) };
+    let Some(name) = &request.class else { return Ok(None) };
     let Some(class) = ledger.rules().class_of(request) else {
         let known = listed(ledger.rules().classes().map(|(name, _)| name));
         return Err(Refusal::new(
@@ -32,8 +51,7 @@ pub fn admit(ledger: &Ledger, caller: &Caller, request: &mut Request) -> Result<
     };
     check_class(ledger, caller, request, name, class)
         .map_err(|why| Refusal::new(RefusalKind::Forbidden, why))?;
-    request.time_limit = request.time_limit.or(class.time_limit);
-    Ok(())
+    Ok(class.time_limit)
 }
 
 fn check_queue(ledger: &Ledger, caller: &Caller, request: &Request) -> Result<(), Refusal> {
@@ -66,7 +84,8 @@ fn check_class(
     class: &Class,
 ) -> Result<(), String> {
     let (policy, user) = (ledger.policy(), &caller.user);
-    if caller.role != Role::Admin && !class.members.is_empty() && !class.members.contains(user) {
+    if caller.role != Role::Admin && !class.members.is_empty() && !policy.sharing.lists(&class.members, user)
+    {
         return Err(format!("{user} is not a member of class {name}"));
     }
     // A built-in class must not be a way round the caps of a policy that has never heard of it.

@@ -10,7 +10,13 @@ pub(super) fn acquire(planner: &mut Planner, caller: &Caller, mut ask: Ask) -> A
     once(planner, caller, ask.key, |planner| {
         let placement = admit(planner, caller, &mut ask)?;
         let queued = placement.is_none().then_some(&ask.request);
-        let new = Addition { leases: 1, is_for_client: true, queued, ..Addition::default() };
+        let new = Addition {
+            leases: 1,
+            is_for_client: true,
+            queued,
+            listed_bytes: ask.request.shape.listed_bytes(),
+            ..Addition::default()
+        };
         bounds::check(planner.ledger(), caller, &new)?;
         apply(planner, Command::Submit { user: caller.user.clone(), request: ask.request, key: ask.key })?;
         let lease = planner.ledger().last_lease_id();
@@ -53,6 +59,7 @@ pub(super) fn admit(
     ledger.check_enabled(&caller.user)?;
     crate::access::admit(ledger, caller, &mut ask.request)?;
     let request = &ask.request;
+    planner.check_node_names(request)?;
     let obstacle = match planner.place(&caller.user, request) {
         Ok(placement) => return Ok(Some(placement)),
         Err(obstacle) => obstacle,

@@ -41,6 +41,8 @@ pub(super) fn of(ledger: &Ledger, caller: &Caller, call: &Call) -> Option<AuditE
         Call::ForbidRestart { lease, .. } => ("forbid restart", of_another(*lease, false)?),
         Call::Pause(target) => ("pause", of_target(target)?),
         Call::Resume(target, _) => ("resume", of_target(target)?),
+        Call::Update(target, _) => ("update", of_target(target)?),
+        Call::Requeue(call) => ("requeue", of_target(&call.target)?),
         Call::Release { lease, force, .. } => {
             (if *force { "release --force" } else { "release" }, of_another(*lease, false)?)
         }
@@ -52,6 +54,7 @@ pub(super) fn of(ledger: &Ledger, caller: &Caller, call: &Call) -> Option<AuditE
         Call::Drain(node, None) => ("node resume", node.to_string()),
         Call::ClearVerdict(unit) => ("health clear", unit.to_string()),
         Call::SetPolicy(policy) => ("policy apply", count(policy.sharing.queues.len(), "queue")),
+        Call::SetGroups(_) => ("policy apply", "the members of a Unix group have changed".into()),
         Call::CreateToken { .. } => ("token create", String::new()),
         Call::Login { .. } => ("login", String::new()),
         Call::WeighEvidence { .. } if ledger.halt().is_some() => return None,

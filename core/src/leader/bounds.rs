@@ -16,6 +16,8 @@ pub(super) struct Addition<'a> {
     pub is_throttled: bool,
     /// Of all its jobs together.
     pub dependencies: usize,
+    /// Of the lists of nodes, in all its jobs together.
+    pub listed_bytes: usize,
     pub blobs: &'a [Shared<Blob>],
 }
 
@@ -94,6 +96,9 @@ pub(super) fn check(ledger: &Ledger, caller: &Caller, new: &Addition<'_>) -> Res
     let limit = (caller.role != Role::Admin).then_some(limits::USER_DEPENDENCIES as u32);
     let what = "dependencies in waiting jobs";
     Amount { what, present: own.dependencies, added: new.dependencies }.check(user, limit, None)?;
+    let what = "bytes of node names in the --node and --exclude of live jobs";
+    let lists = Amount { what, present: own.listed_bytes, added: new.listed_bytes };
+    lists.check(user, Some(limits::USER_LISTED_BYTES as u32), None)?;
 
     let pool = Pool {
         what: "live jobs and leases",

@@ -4,9 +4,9 @@ use super::{audit_entries, halt, maintenance, tokens, users};
 use crate::access::{self, Needs};
 use crate::ledger::Violation;
 use crate::model::{
-    Ask, AuditEntry, CaChange, Caller, Command, Credential, Evidence, FencingToken, Format, GpuNeed, Heard,
-    Invitation, JobAsk, Lease, LeaseId, LeaseView, Name, Node, NodeName, Order, Policy, Refusal, RefusalKind,
-    Report, SecretHash, Span, Target, Text, Unit, UserChange, UserName, Why,
+    Ask, AuditEntry, CaChange, Caller, Command, Credential, Evidence, FencingToken, Format, GpuNeed, Groups,
+    Heard, Invitation, JobAsk, JobChange, Lease, LeaseId, LeaseView, Name, Node, NodeName, Order, Policy,
+    Refusal, RefusalKind, Report, Requeue, SecretHash, Span, Target, Text, Unit, UserChange, UserName, Why,
 };
 use crate::schedule::{Planner, view};
 
@@ -23,6 +23,8 @@ pub enum Call {
     Pause(Target),
     /// With what the jobs are to ask for from now on.
     Resume(Target, Option<GpuNeed>),
+    Update(Target, Box<JobChange>),
+    Requeue(Requeue),
     /// Makes this attempt the job's last, if it is under way.
     ForbidRestart {
         lease: LeaseId,
@@ -52,6 +54,8 @@ pub enum Call {
     Drain(NodeName, Option<Order>),
     ClearVerdict(Name),
     SetPolicy(Policy),
+    /// The members of the policy's Unix groups, as the leader's machine has them now.
+    SetGroups(Groups),
     CreateToken {
         hash: SecretHash,
         caller: Caller,
@@ -142,6 +146,8 @@ impl Call {
             | Call::Kill(_)
             | Call::Pause(_)
             | Call::Resume(..)
+            | Call::Update(..)
+            | Call::Requeue(_)
             | Call::ForbidRestart { .. } => Needs::User,
             Call::Why(_) => Needs::Viewer,
             Call::Report(_)
@@ -155,6 +161,7 @@ impl Call {
             }
             Call::ImportNodes { .. }
             | Call::SetPolicy(_)
+            | Call::SetGroups(_)
             | Call::CreateToken { .. }
             | Call::RevokeToken { .. }
             | Call::DisableUser { .. }
@@ -185,6 +192,7 @@ impl Call {
             Call::Cancel(target) | Call::Kill(target) | Call::Pause(target) | Call::Resume(target, _) => {
                 Some(target)
             }
+            Call::Update(target, _) | Call::Requeue(Requeue { target, .. }) => Some(target),
             _ => None,
         }
     }
@@ -212,6 +220,11 @@ pub enum Reply {
     /// False while a job that was on it still stops on its other nodes.
     Removed(bool),
     Lease(LeaseView),
+    /// The first of so many jobs.
+    Requeued {
+        first: LeaseView,
+        jobs: usize,
+    },
     /// The one that the operator meant.
     Upkeep(Unit),
     Why(Box<Why>),
@@ -274,6 +287,8 @@ fn carry_out(planner: &mut Planner, caller: &Caller, call: Call, parts_done: usi
         Call::Kill(target) => super::jobs::cancel(planner, caller, target, true, parts_done),
         Call::Pause(target) => super::jobs::pause(planner, caller, target, parts_done),
         Call::Resume(target, gpus) => super::jobs::resume(planner, caller, target, gpus, parts_done),
+        Call::Update(target, change) => super::update::update(planner, caller, target, &change, parts_done),
+        Call::Requeue(call) => super::requeue::requeue(planner, caller, call, parts_done),
         Call::ForbidRestart { lease, attempt } => {
             super::jobs::forbid_restart(planner, caller, lease, attempt)
         }
@@ -306,6 +321,7 @@ fn carry_out(planner: &mut Planner, caller: &Caller, call: Call, parts_done: usi
         }
         Call::ChangeCa(change) => apply(planner, Command::ChangeCa(change)).map(|()| Reply::Done),
         Call::SetPolicy(policy) => apply(planner, Command::SetPolicy(policy)).map(|()| Reply::Done),
+        Call::SetGroups(groups) => users::set_groups(planner, groups),
         Call::CreateToken { hash, caller, life } => tokens::create(planner, hash, caller, life),
         Call::RevokeToken { id } => tokens::revoke(planner, &id),
         Call::DisableUser { user, skips_grace } => users::disable(planner, caller, user, skips_grace),

@@ -28,7 +28,9 @@ pub(super) fn recover(planner: &mut Planner, wait: Option<Span>) -> Answer {
 pub(super) fn intercept(ledger: &Ledger, call: &Call) -> Option<Answer> {
     let halt = ledger.halt()?;
     match call {
-        Call::Acquire(_) | Call::Submit(_) => Some(Err(Refusal::new(RefusalKind::Conflict, halt))),
+        Call::Acquire(_) | Call::Submit(_) | Call::Requeue(_) => {
+            Some(Err(Refusal::new(RefusalKind::Conflict, halt)))
+        }
         // Somebody in the lost changes may hold a lease with the same id and token.
         Call::Renew { lease, .. } if ledger.lease(*lease)?.held()?.token > halt.at_fork.token => {
             Some(Err(Refusal::new(RefusalKind::Lost, halt)))

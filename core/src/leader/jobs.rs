@@ -18,7 +18,7 @@ const JOBS_PER_PART: usize = 1_024;
 
 /// The most jobs that a call changes in its next part. The part after the last that an array can need
 /// takes all that are left, so that a pause and a resume cannot undo each other's parts for ever.
-fn part_size(parts_done: usize) -> usize {
+pub(super) fn part_size(parts_done: usize) -> usize {
     if parts_done * JOBS_PER_PART < limits::ARRAY_JOBS { JOBS_PER_PART } else { usize::MAX }
 }
 
@@ -31,7 +31,7 @@ fn stop_part(planner: &mut Planner, mut commands: Vec<Command>, parts_done: usiz
 }
 
 pub(super) fn submit(planner: &mut Planner, caller: &Caller, job: JobAsk) -> Answer {
-    let JobAsk { mut ask, mut spec, mut blobs, indexes, after } = job;
+    let JobAsk { mut ask, mut spec, mut blobs, indexes, after, is_held, begin_unix_ms } = job;
     // Until every member knows of freezing, waiting is what neither runs a job twice nor loses its work.
     if spec.on_lost == OnLost::Freeze && planner.ledger().format() < 6 {
         spec.on_lost = OnLost::Wait;
@@ -53,6 +53,7 @@ pub(super) fn submit(planner: &mut Planner, caller: &Caller, job: JobAsk) -> Ans
             queued: Some(&ask.request),
             is_throttled: spec.throttle.is_some() && !indexes.is_empty(),
             dependencies: jobs * after.len(),
+            listed_bytes: jobs * ask.request.shape.listed_bytes(),
             blobs: &blobs,
         };
         bounds::check(planner.ledger(), caller, &new)?;
@@ -60,7 +61,9 @@ pub(super) fn submit(planner: &mut Planner, caller: &Caller, job: JobAsk) -> Ans
 
         let first = planner.ledger().last_lease_id() + 1;
         let (user, request, key) = (caller.user.clone(), ask.request, ask.key);
-        let new = Submission { user, request, key, spec, blobs, indexes, after };
+        let begin_unix_ms = begin_unix_ms.filter(|&begin| begin > planner.ledger().unix_ms());
+        let is_held = is_held.then_some(true);
+        let new = Submission { user, request, key, spec, blobs, indexes, after, is_held, begin_unix_ms };
         apply(planner, Command::SubmitJobs(Box::new(new)))?;
         planner.advance(first);
         Ok(first)
@@ -68,7 +71,7 @@ pub(super) fn submit(planner: &mut Planner, caller: &Caller, job: JobAsk) -> Ans
 }
 
 /// The first lease of `target` that is still known, and those that are live.
-fn meant(
+pub(super) fn meant(
     planner: &mut Planner,
     caller: &Caller,
     target: Target,

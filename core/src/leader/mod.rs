@@ -18,7 +18,9 @@ mod halt;
 mod invitations;
 mod jobs;
 mod maintenance;
+mod requeue;
 mod tokens;
+mod update;
 mod users;
 
 use std::collections::VecDeque;
@@ -149,6 +151,11 @@ impl<T> Leader<T> {
         lease
             .into_iter()
             .chain(node)
+            .chain(
+                self.planner
+                    .next_job_date()
+                    .map(|(date, _)| Span::millis(date.saturating_sub(ledger.unix_ms()))),
+            )
             .chain(ledger.recovery().map(|_| TICK))
             .min()
             .map(|pause| self.stamped + pause)

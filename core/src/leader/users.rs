@@ -1,7 +1,7 @@
 //! `user disable` and `user enable`.
 
 use super::calls::{Answer, Reply, apply};
-use crate::model::{Caller, Command, Disabled, UserChange, UserName};
+use crate::model::{Caller, Command, Disabled, Groups, UserChange, UserName};
 use crate::schedule::Planner;
 
 pub(super) fn disable(planner: &mut Planner, admin: &Caller, user: UserName, skips_grace: bool) -> Answer {
@@ -27,4 +27,18 @@ pub(super) fn enable(planner: &mut Planner, user: UserName) -> Answer {
         apply(planner, Command::Enable(user))?;
     }
     Ok(Reply::User(UserChange { was_disabled, ..UserChange::default() }))
+}
+
+/// The policy may have changed since `found` was looked up, so only the groups that it still names count.
+pub(super) fn set_groups(planner: &mut Planner, mut found: Groups) -> Answer {
+    let mut policy = planner.ledger().policy().clone();
+    let mut groups = policy.sharing.groups.clone().unwrap_or_default();
+    let named = policy.sharing.named_groups();
+    found.retain(|name, members| named.contains(name) && groups.get(name) != Some(members));
+    if !found.is_empty() {
+        groups.extend(found);
+        policy.sharing.groups = Some(groups);
+        apply(planner, Command::SetPolicy(policy))?;
+    }
+    Ok(Reply::Done)
 }

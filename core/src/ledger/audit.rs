@@ -24,6 +24,8 @@ impl Ledger {
             ("footprints", ours.footprints == theirs.footprints),
             ("active jobs by array", ours.active == theirs.active),
             ("blobs", (&ours.blob_users, ours.blob_bytes) == (&theirs.blob_users, theirs.blob_bytes)),
+            ("kept programs", ours.kept_programs == theirs.kept_programs),
+            ("begin times", ours.begins == theirs.begins),
             ("accounts", self.accounts == recount.accounts),
             ("room by node", self.nodes == recount.nodes),
             ("the ledger", *self == recount),
@@ -54,6 +56,9 @@ impl Ledger {
             let is_under_way = job.progress.gone.len() < lease.slices().len().max(1);
             if !job.progress.gone.iter().all(is_own) || !is_under_way {
                 return Err(format!("job {id} is over on a node where it cannot be"));
+            }
+            if job.requeue_until_unix_ms.is_some() && lease.outcome().is_none() {
+                return Err(format!("job {id} is kept for a requeue, and has not ended"));
             }
             if !job.is_ready() && lease.any_claim().is_some() {
                 return Err(format!("job {id} has a claim, and is not ready to run"));
@@ -91,7 +96,7 @@ impl Ledger {
             }
         }
         if !self.blobs.keys().eq(self.index.blob_users.keys()) {
-            return Err("the blobs are not those of the live jobs".into());
+            return Err("the blobs are not those of the jobs that are live or can be requeued".into());
         }
         if self.nodes.values().map(|state| state.node.gpus.len()).sum::<usize>() != self.gpu_count() {
             return Err("two GPUs have one UUID".into());
@@ -147,6 +152,7 @@ mod tests {
             class: None,
             is_unprivileged: None,
             project: None,
+            nice: None,
         };
         let submit = |n| Command::Submit {
             user: "ada".into(),

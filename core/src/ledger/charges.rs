@@ -126,6 +126,22 @@ impl Ledger {
         }
     }
 
+    /// Charges what an attempt has used until now to its queue under `rules`, which it is about to leave.
+    pub(super) fn record_use_so_far(&self, lease: &mut Lease, rules: &Rules, effects: &mut Effects) {
+        let Some(grant) = lease.held() else { return };
+        let so_far = self.now() - grant.at;
+        let charge = self.charge(lease, grant, rules, so_far);
+        effects.usage.extend(self.usage_records(lease, &charge));
+        if lease.job.is_none() {
+            let credits = self.usage_records(lease, &self.charge(lease, grant, &self.rules, so_far));
+            effects.usage.extend(credits.into_iter().map(|record| UsageRecord { is_credit: true, ..record }));
+        }
+        if let Some(job) = &mut lease.job {
+            charge.add_to(job.charges.get_or_insert_default());
+            job.progress.recorded = Some(so_far);
+        }
+    }
+
     /// After a change of policy, leaves all past use where it was under the `earlier` rules. The meters
     /// must have been read.
     pub(super) fn keep_past_use_in_place(&mut self, earlier: &Rules, effects: &mut Effects) {
@@ -135,21 +151,9 @@ impl Ledger {
         let has_moved =
             |lease: &&Arc<Lease>| earlier.queue_node_of(lease).path != self.rules.queue_node_of(lease).path;
         for lease in self.all_holders().filter(has_moved).cloned().collect::<Vec<_>>() {
-            let grant = lease.held().expect("a holder has a grant");
-            let so_far = self.now() - grant.at;
-            let charge = self.charge(&lease, grant, earlier, so_far);
-            effects.usage.extend(self.usage_records(&lease, &charge));
-            if lease.job.is_none() {
-                let credits = self.usage_records(&lease, &self.charge(&lease, grant, &self.rules, so_far));
-                effects
-                    .usage
-                    .extend(credits.into_iter().map(|record| UsageRecord { is_credit: true, ..record }));
-                continue;
-            }
-            let job = self.live.get_mut(&lease.id).and_then(|lease| Arc::make_mut(lease).job.as_mut());
-            let job = job.expect("just found");
-            charge.add_to(job.charges.get_or_insert_default());
-            job.progress.recorded = Some(so_far);
+            let mut lease = Lease::clone(&lease);
+            self.record_use_so_far(&mut lease, earlier, effects);
+            self.live.insert(lease.id, Arc::new(lease));
         }
         for (account_owner, account) in &self.accounts.clone() {
             let AccountOwner::User(queue, user) = account_owner else { continue };

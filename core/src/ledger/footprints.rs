@@ -18,6 +18,8 @@ pub struct Footprint {
     pub client_leases: usize,
     /// The dependencies that their jobs still wait for.
     pub dependencies: usize,
+    /// Of the lists of nodes in their requests.
+    pub listed_bytes: usize,
     /// Of the distinct commands and environments of their jobs.
     pub blob_bytes: usize,
     /// How many of their jobs have each blob.
@@ -34,11 +36,15 @@ fn distinct(request: &Request, throttled_array: Option<LeaseId>) -> DistinctRequ
 }
 
 fn request_of(lease: &Lease) -> DistinctRequest {
-    distinct(&lease.request, lease.job.as_ref().and_then(|job| job.throttle()).map(|(array, _)| array))
+    distinct(&lease.request, throttled_array(lease))
+}
+
+fn throttled_array(lease: &Lease) -> Option<LeaseId> {
+    lease.job.as_ref()?.throttle().map(|(array, _)| array)
 }
 
 /// Adds `change` to the count of `key`, and returns the new count. A count of zero is not kept.
-fn shift<K: Ord + Clone>(counts: &mut OrdMap<K, u32>, key: K, change: i32) -> u32 {
+pub(super) fn shift<K: Ord + Clone>(counts: &mut OrdMap<K, u32>, key: K, change: i32) -> u32 {
     let count = counts.get(&key).copied().unwrap_or(0).saturating_add_signed(change);
     match count {
         0 => counts.remove(&key),
@@ -68,6 +74,7 @@ impl Footprint {
             (&mut self.queued, lease.is_queued().into()),
             (&mut self.client_leases, lease.job.is_none().into()),
             (&mut self.dependencies, lease.job.as_ref().map_or(0, |job| job.awaits.len())),
+            (&mut self.listed_bytes, lease.request.shape.listed_bytes()),
         ];
         for (sum, amount) in sums {
             *sum = sum.saturating_add_signed(sign * amount as isize);
@@ -89,7 +96,9 @@ impl Ledger {
         after.inspect(|lease| footprint.count(lease, 1));
 
         let [was_queued, is_queued] = [before, after].map(|lease| lease.filter(|lease| lease.is_queued()));
-        if was_queued.map(|lease| &lease.request) != is_queued.map(|lease| &lease.request) {
+        let [old, new] =
+            [was_queued, is_queued].map(|lease| lease.map(|it| (&it.request, throttled_array(it))));
+        if old != new {
             was_queued.map(|lease| shift(&mut footprint.requests, request_of(lease), -1));
             is_queued.map(|lease| shift(&mut footprint.requests, request_of(lease), 1));
         }

@@ -204,6 +204,7 @@ impl Ledger {
             }
             if lease.outcome().is_some() {
                 ledger.push_ended(&lease);
+                ledger.count_kept_program(&lease, 1);
                 ledger.ended.insert(lease.id, lease);
             } else {
                 ledger.index_footprint(None, &lease);

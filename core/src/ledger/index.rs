@@ -34,6 +34,9 @@ pub(super) struct Indexes {
     pub active: OrdMap<LeaseId, u32>,
     pub blob_users: OrdMap<BlobId, u32>,
     pub blob_bytes: usize,
+    pub kept_programs: super::kept_programs::KeptPrograms,
+    /// The jobs that wait for a time of the wall clock.
+    pub begins: OrdSet<(u64, LeaseId)>,
     pub sign_ins: super::commands::sign_ins::SignInIndex,
 }
 
@@ -83,6 +86,10 @@ impl NodeState {
     pub(super) fn is_idle(&self) -> bool {
         self.holders.is_empty() && self.claimants.is_empty()
     }
+}
+
+fn begin_of(lease: &Lease) -> Option<u64> {
+    lease.job.as_ref()?.begin_unix_ms.filter(|_| lease.is_queued())
 }
 
 impl Ledger {
@@ -155,6 +162,9 @@ impl Ledger {
         if let Some(deadline) = lease.deadline() {
             self.index.deadlines.insert((deadline, lease.id));
         }
+        if let Some(begin) = begin_of(lease) {
+            self.index.begins.insert((begin, lease.id));
+        }
         for slice in lease.slices() {
             let state = self.node_mut(&slice.node);
             if lease.is_queued() {
@@ -182,6 +192,9 @@ impl Ledger {
         }
         if let Some(deadline) = lease.deadline() {
             self.index.deadlines.remove(&(deadline, lease.id));
+        }
+        if let Some(begin) = begin_of(lease) {
+            self.index.begins.remove(&(begin, lease.id));
         }
         for slice in lease.slices() {
             let state = self.node_mut(&slice.node);

@@ -16,6 +16,7 @@ mod commands;
 mod footprints;
 mod image;
 mod index;
+mod kept_programs;
 mod outbox;
 mod ranges;
 mod retention;
@@ -196,6 +197,13 @@ impl Ledger {
             Command::Release(lease) => self.release(*lease, effects),
             Command::Cancel { lease, by } => self.cancel(*lease, by, effects),
             Command::ForbidRestart(lease) => self.forbid_restart(*lease, effects),
+            Command::UpdateJobs(update) => self.update_jobs(update, effects),
+            Command::Begin(lease) => self.begin(*lease, effects),
+            Command::Requeue { lease, by, key } => self.requeue(*lease, by, *key, effects),
+            Command::RequeueEnded { jobs, request, by, key } => {
+                self.requeue_ended(jobs, request, by, *key, effects)
+            }
+            Command::DropProgram(lease) => self.drop_program(*lease),
             Command::Kill { lease, by } => self.kill(*lease, by, effects),
             Command::Disable { user, disabled } => Ok(self.disable(user, disabled, effects)?),
             Command::Enable(user) => {
@@ -461,6 +469,10 @@ impl Ledger {
 
     pub fn credential(&self, hash: &SecretHash) -> Option<&Credential> {
         self.credentials.get(hash)
+    }
+
+    pub fn credential_count(&self) -> usize {
+        self.credentials.len()
     }
 
     /// In the order of their ids.

@@ -87,8 +87,9 @@ fn exit_code(lease: &Lease, job: &Job) -> Option<u8> {
 }
 
 fn was_preempted(before: &Lease, after: &Lease, job: &Job) -> bool {
-    let is_preemption =
-        |cause: &Cause| cause.outcome() == Outcome::Preempted && !matches!(cause, Cause::PausedBy(_));
+    let is_preemption = |cause: &Cause| {
+        cause.outcome() == Outcome::Preempted && !matches!(cause, Cause::PausedBy(_) | Cause::RequeuedBy(_))
+    };
     before.held().is_some()
         && after.held().is_none()
         && after.outcome().is_none_or(|outcome| outcome == Outcome::Preempted)
@@ -116,6 +117,19 @@ impl Ledger {
     /// By user, and then oldest first. Each has a number that no other has.
     pub fn notifications(&self) -> impl Iterator<Item = (&UserName, u64, &Arc<Notification>)> {
         self.outbox.waiting.iter().map(|((user, number), notification)| (user, *number, notification))
+    }
+
+    /// After `requeued` has come back to life with others of its array, the array's report counts those that are still over.
+    pub(super) fn recount_array_report(&mut self, requeued: &Lease) {
+        let wants_news = requeued.job.as_ref().filter(|job| job.spec.notify.is_some());
+        let Some((array, _)) = wants_news.and_then(|job| job.array) else { return };
+        let was_preempted = self.outbox.arrays.get(&array.first).is_some_and(|report| report.was_preempted);
+        let mut report = ArrayReport { has_started: true, was_preempted, ..ArrayReport::default() };
+        for (_, member) in self.ended.range(array.ids()) {
+            let index = member.job.as_ref().and_then(|job| job.array).map_or(0, |(_, index)| index);
+            count_member(&mut report, member, index, 1);
+        }
+        self.outbox.arrays.insert(array.first, report);
     }
 
     /// Adds the news that a job's owner has asked for, after a change that is in the tables already.

@@ -10,7 +10,7 @@ use crate::model::{Lease, PER_USER_FORMAT, Refusal, RequestKey, UserName, limits
 
 /// A lease counts as one more record for so many nodes, GPUs and charges that it names.
 const PARTS_PER_RECORD: usize = 32;
-/// A refusal counts as one more record for so many bytes of its message.
+/// A refusal counts as one more record for so many bytes of its message, and a lease for so many of its lists of nodes.
 const BYTES_PER_RECORD: usize = 512;
 
 /// The owner of the records that are in no user's own queue. No user has an empty name.
@@ -28,7 +28,8 @@ impl Ledger {
         let attempts = lease.job.iter().flat_map(|job| &job.past);
         let parts = slices.map(|slice| 1 + slice.gpus.len()).chain(attempts.map(|past| past.nodes.len()));
         let charges = lease.job.as_ref().and_then(|job| job.charges.as_ref()).map_or(0, Vec::len);
-        (lease.user.clone(), 1 + (parts.sum::<usize>() + charges) / PARTS_PER_RECORD)
+        let lists = lease.request.shape.listed_bytes() / BYTES_PER_RECORD;
+        (lease.user.clone(), 1 + (parts.sum::<usize>() + charges) / PARTS_PER_RECORD + lists)
     }
 
     /// Enters a lease as the last to have ended, and returns whose queue it is in.
@@ -44,9 +45,21 @@ impl Ledger {
         while let Some(id) = self.ended_order.pop_excess(&owner, limits::ENDED_LEASES) {
             let Some(forgotten) = self.ended.remove(&id) else { continue };
             self.index_dependencies(Some(&forgotten), None);
+            self.count_kept_program(&forgotten, -1);
             if let Some(key) = forgotten.key {
                 self.index.requests.remove(&key.id);
             }
+        }
+    }
+
+    /// Takes ended leases of one user, with rising ids, out of the records.
+    pub(super) fn forget_ended(&mut self, leases: &[Arc<Lease>]) {
+        let Some((owner, _)) = leases.first().map(|first| self.record_of(first)) else { return };
+        self.ended_order.remove(&owner, |id| leases.binary_search_by_key(id, |lease| lease.id).is_ok());
+        for lease in leases {
+            self.ended.remove(&lease.id);
+            self.index_dependencies(Some(lease), None);
+            self.count_kept_program(lease, -1);
         }
     }
 

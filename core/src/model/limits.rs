@@ -18,6 +18,10 @@ pub const ADMIN_LEASES: usize = 100_000;
 pub const NODES_PER_LEASE: u32 = 2_048;
 pub const GPUS_PER_LEASE: u32 = 16_384;
 pub const PRIORITY: Priority = 1_000_000;
+/// The names in one `--node` or `--exclude`.
+pub const LISTED_NODES: usize = 4_096;
+/// Of the names in those lists, in all of one user's live jobs and leases. Each job of an array counts.
+pub const USER_LISTED_BYTES: usize = 16 << 20;
 
 /// The least TTL and the least grace: a holder must have time to renew and to stop.
 pub const MIN_TERM: Span = Span::millis(500);
@@ -62,6 +66,11 @@ pub const SNAPSHOT_PART_BYTES: usize = 512 << 10;
 pub const USER_SNAPSHOT_BYTES: u64 = 2 << 30;
 pub const ALL_SNAPSHOT_BYTES: u64 = 16 << 30;
 pub const LEAST_SNAPSHOT_BYTES: u64 = 512 << 10;
+/// How long an ended job can be requeued unless the policy says otherwise, and the most for one that has succeeded.
+pub const REQUEUE_FOR: Span = Span::secs(86_400);
+pub const REQUEUE_SUCCEEDED_FOR: Span = Span::secs(300);
+/// The programs and environments that are kept for that. Beyond it, those that would expire first are dropped.
+pub const KEPT_PROGRAM_BYTES: Capacity = Capacity { per_user: 32 << 20, total: 256 << 20 };
 /// A job's latest attempts are remembered, up to so many and with up to so many nodes in all.
 pub const PAST_ATTEMPTS: usize = 100;
 pub const PAST_NODES: usize = 4_096;
@@ -187,6 +196,9 @@ pub const WINDOWS: usize = 32;
 pub const RESERVATIONS: usize = 256;
 /// Names in one list of members, users or nodes.
 pub const POLICY_LIST: usize = 16_384;
+/// The Unix groups that a policy names, and their members in all.
+pub const GROUPS: usize = 1_024;
+pub const GROUP_MEMBERS: usize = 32_768;
 pub const MODELS_PER_QUOTA: usize = 16;
 pub const QUOTA_GPUS: u32 = 10_000_000;
 pub const WEIGHT: u32 = 1_000_000;

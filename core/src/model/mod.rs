@@ -22,6 +22,7 @@ mod users;
 mod why;
 
 pub use access::{AuditEntry, Caller, Credential, Invitation, Role, SecretHash, SignIn, SignInStage};
+pub use hardware::host_list;
 pub use hardware::maintenance::{
     Avoid, Chores, Findings, Health, Marks, Order, Remedy, Symptom, Then, Unit, Upkeep, Verdict, Withdrawal,
 };
@@ -31,6 +32,7 @@ pub use hardware::reconciler::{Reconciler, Step, Want};
 pub use hardware::resources::Resources;
 pub use hardware::session::{Agent, AttemptIdentity, Heard, Part, Report, Revision, Session};
 pub use hardware::states::{Availability, GpuStatus, NodeStatus};
+pub use lease::change::{JobChange, JobUpdate, Requeue};
 pub use lease::charge::Charge;
 pub use lease::defaults::HostAmounts;
 pub use lease::holder::Holder;
@@ -40,7 +42,7 @@ pub use lease::job::{
 };
 pub use lease::notification::{ArrayReport, FailedMember, News, Notification, Notify, NotifyOn, Recipient};
 pub use lease::reliance::{less_margins, rely_for};
-pub use lease::request::{Ask, GpuNeed, Priority, Request, RequestKey, Shape};
+pub use lease::request::{Ask, GpuNeed, NodeSet, Priority, Request, RequestKey, Shape};
 pub use lease::slice::{GpuPart, Isolation, Slice};
 pub use lease::state::{
     Cause, Claim, FencingToken, Grant, GrantOrigin, Lease, LeaseId, LeaseView, Notice, Outcome, State,
@@ -51,7 +53,7 @@ pub use log::command::{Batch, Command, Proposal, Right, Submission};
 pub use log::event::{Event, EventKind};
 pub use log::format::{
     BASE_FORMAT, CHARGES_FORMAT, FORMAT, Format, JOB_PREEMPTOR_FORMAT, NOTIFY_FORMAT, PER_USER_FORMAT,
-    RELEASED_FORMAT, ROTATION_FORMAT,
+    RELEASED_FORMAT, REQUEUE_FORMAT, ROTATION_FORMAT,
 };
 pub use log::halt::{Counters, Epoch, Evidence, Halt, Receipt};
 pub use log::recovery::{Recalled, Restore};
@@ -62,7 +64,7 @@ pub use policy::quota::{Gpus, Quota};
 pub use policy::rules::{EffectivePriority, Priorities, QueueNode, Rules};
 pub use policy::settings::{Allowance, Policy, Retention, UserLimits};
 pub use policy::sharing::{
-    Budget, CalendarState, Class, DEFAULT_QUEUE, GpuTime, Period, PeriodStarts, Queue, QueueChange,
+    Budget, CalendarState, Class, DEFAULT_QUEUE, GpuTime, Groups, Period, PeriodStarts, Queue, QueueChange,
     Reservation, Sharing, Window,
 };
 pub use refusal::{Invalid, Refusal, RefusalKind};

@@ -68,6 +68,19 @@ impl<T: Clone> Retained<T> {
         Some(record)
     }
 
+    /// Removes those of `user`'s records that `is_removed` chooses.
+    pub fn remove(&mut self, user: &UserName, is_removed: impl Fn(&T) -> bool) {
+        let Some(records) = self.users.remove(user) else { return };
+        self.by_size.remove(&(records.size, user.clone()));
+        let queue: Vector<_> = records.queue.into_iter().filter(|(record, _)| !is_removed(record)).collect();
+        let size = queue.iter().map(|(_, size)| size).sum();
+        self.total = self.total - records.size + size;
+        if !queue.is_empty() {
+            self.by_size.insert((size, user.clone()));
+            self.users.insert(user.clone(), Records { queue, size });
+        }
+    }
+
     /// All records by user, and each user's oldest first.
     pub fn iter(&self) -> impl Iterator<Item = (&UserName, &T)> {
         self.users

@@ -118,6 +118,21 @@ impl<'a> Candidate<'a> {
         ways
     }
 
+    /// Where it stands in the queue before any ageing: its effective priority, less its `nice`.
+    pub fn rank(&self) -> EffectivePriority {
+        self.effective_priority - EffectivePriority::from(self.request.nice.unwrap_or(0))
+    }
+
+    /// The queue, its own or one above, whose list of nodes lacks `node`.
+    pub fn queue_barring(&self, node: &Node) -> Option<&'a Name> {
+        self.ledger.rules().queue_barring(self.queue_node, node)
+    }
+
+    /// Whether it could have its part of the node if the node were idle.
+    pub fn could_use(&self, node: &Node) -> bool {
+        Resources::of(node).can_fit(node, &self.shape) && self.queue_barring(node).is_none()
+    }
+
     /// Whether it could be preempted once it runs.
     pub fn can_yield(&self) -> bool {
         self.ledger.can_yield(self.request, self.lease.and_then(|lease| lease.job.as_deref()))

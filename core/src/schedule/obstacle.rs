@@ -20,6 +20,8 @@ pub enum Obstacle {
     Share {
         used: Ppm,
         limit: Ppm,
+        /// `max_share` or `max_gpus`.
+        key: &'static str,
     },
     /// So many of its array are running already.
     Throttle(u32),
@@ -89,8 +91,8 @@ impl Obstacle {
                     "not enough free resources for {shape} beside the CPUs (cpus_per_gpu) and memory that free GPUs need"
                 )
             }
-            Obstacle::Share { used, limit } => {
-                format!("{user} has {}, and max_share allows {limit}", count(used, "GPU"))
+            Obstacle::Share { used, limit, key } => {
+                format!("{user} has {}, and {key} allows {limit}", count(used, "GPU"))
             }
             Obstacle::Limit { queue, model, used, asked, limit } => {
                 let limit = Quota::describe(model.as_ref(), *limit);

@@ -29,14 +29,15 @@ from ._inside import checkpointed, has_notice
 from ._job import JobOptions
 from ._records import Attempt, Device, Event, Lease
 from ._request import Request
+from ._update import JobChanges
 from ._usage import Usage
 
 __all__ = [
     "Attempt", "Client", "ConfigError", "Conflict", "Device", "Error", "Event", "Executor", "Forbidden", "Held",
-    "Invalid", "JobFailed", "JobFuture", "JobOptions", "Lease", "LeaseLost", "NeverFits", "NoRoom", "NotFound",
-    "Notice", "Refused", "Request", "Stopped", "Timeout", "Unauthenticated", "Unreachable", "Usage",
-    "cancel", "checkpointed", "follow", "get", "has_notice", "is_held", "lease", "logs", "ls", "submit", "usage",
-    "wait", "watch",
+    "Invalid", "JobChanges", "JobFailed", "JobFuture", "JobOptions", "Lease", "LeaseLost", "NeverFits", "NoRoom",
+    "NotFound", "Notice", "Refused", "Request", "Stopped", "Timeout", "Unauthenticated", "Unreachable", "Usage",
+    "cancel", "checkpointed", "follow", "get", "has_notice", "is_held", "lease", "logs", "ls", "pause", "requeue",
+    "resume", "submit", "update", "usage", "wait", "watch",
 ]  # fmt: skip
 
 _P = ParamSpec("_P")
@@ -60,6 +61,10 @@ get = _with_default_client(Client.get)
 ls = _with_default_client(Client.ls)
 wait = _with_default_client(Client.wait)
 cancel = _with_default_client(Client.cancel)
+update = _with_default_client(Client.update)
+requeue = _with_default_client(Client.requeue)
+pause = _with_default_client(Client.pause)
+resume = _with_default_client(Client.resume)
 logs = _with_default_client(Client.logs)
 follow = _with_default_client(Client.follow)
 watch = _with_default_client(Client.watch)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import os
 import warnings
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, closing
@@ -21,6 +22,7 @@ from ._job import JobOptions, submit_call
 from ._records import Event, Lease, event_from, id_of, lease_from
 from ._request import Request, acquire_call, text
 from ._transport import Json, Transport
+from ._update import JobChanges, update_call
 from ._usage import Usage, When, usage_call, usage_from
 
 if TYPE_CHECKING:
@@ -120,6 +122,27 @@ class Client:
         With `now`, a running job is killed without its grace.
         """
         self.call("Cancel", {"id": id_of(job), "with_array": bool(with_array), "now": bool(now)})
+
+    def update(self, job: Lease | int, *, with_array: bool = True, **changes: Unpack[JobChanges]) -> Lease:
+        """Changes a job, which keeps its place in the queue. The first job of an array means all of it."""
+        call = {"id": id_of(job), "with_array": bool(with_array), **update_call(changes)}
+        return lease_from(self.call("UpdateJob", call))
+
+    def requeue(self, job: Lease | int, *, with_array: bool = True, failed: bool = False) -> int:
+        """Runs a running or an ended job again under its id, and returns how many jobs that were.
+
+        The first job of an array means all of it, or with `failed` those that have failed or timed out.
+        """
+        call = {"id": id_of(job), "with_array": bool(with_array), "only_failed": bool(failed)}
+        return int(self.call("Requeue", {**call, "request_id": os.urandom(16).hex()})["jobs"])
+
+    def pause(self, job: Lease | int, *, with_array: bool = True) -> Lease:
+        """Keeps a job from running until it is resumed. One that runs gets its grace."""
+        return lease_from(self.call("Pause", {"id": id_of(job), "with_array": bool(with_array)}))
+
+    def resume(self, job: Lease | int, *, with_array: bool = True) -> Lease:
+        """Puts a job back in the queue that was paused, or submitted with `hold`."""
+        return lease_from(self.call("Resume", {"id": id_of(job), "with_array": bool(with_array)}))
 
     def logs(self, job: Lease | int, *, rank: int | None = None) -> str:
         """The output so far of all attempts, with stderr, from every node or from one."""

@@ -7,6 +7,7 @@ import re
 import signal
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from datetime import datetime, timedelta, timezone
 from pathlib import Path
 from typing import Any, Literal
 
@@ -25,6 +26,8 @@ class JobOptions(Request, total=False):
 
     after: Lease | int | str | Sequence[Lease | int | str] | None
     array: str | Iterable[int] | None
+    begin: datetime | timedelta | None
+    hold: bool
     retries: int | None
     signal: int | str | None
     on_lost: Literal["freeze", "requeue", "wait", "fence"] | None
@@ -102,6 +105,14 @@ def _continuations(on_timeout: object) -> int:
     return 0 if found[1] else int(found[2] or _DEFAULT_CONTINUATIONS)
 
 
+def begin_unix_ms(begin: object) -> int:
+    if isinstance(begin, timedelta):
+        begin = datetime.now(timezone.utc) + begin
+    if not isinstance(begin, datetime):
+        raise bad("begin", begin, "is not a time; give a datetime, or a timedelta from now")
+    return max(0, int(begin.timestamp() * 1000))
+
+
 def _umask() -> int | None:
     """`os.umask` can only read it by changing it, for every thread."""
     with suppress(OSError):
@@ -153,6 +164,8 @@ def submit_call(command: Sequence[StrPath], options: Mapping[str, Any], config: 
         "environment": _present(environment),
         "no_wait": flag("no_wait", options.get("no_wait", False)),
         "after": list(_dependencies(options.get("after", []))),
+        "begin_unix_ms": begin_unix_ms(options["begin"]) if "begin" in options else None,
+        "hold": flag("hold", options.get("hold", False)) or None,
         "retries": whole("retries", options["retries"]) if "retries" in options else None,
         "continuations": _continuations(options["on_timeout"]) if "on_timeout" in options else None,
         "on_lost": on_lost and f"ON_LOST_{on_lost.upper()}",

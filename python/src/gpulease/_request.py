@@ -17,7 +17,8 @@ class Request(TypedDict, total=False):
     gpu_memory: Size | None
     mig: str | None
     nodes: int | None
-    node: str | None
+    node: str | Sequence[str] | None
+    exclude: str | Sequence[str] | None
     within: str | None
     cpus: float | str | None
     memory: Size | None
@@ -63,12 +64,24 @@ def texts(option: str, value: object) -> list[str]:
     return text(option, value).split(",")
 
 
-_FIELDS: dict[str, tuple[str, Callable[[str, object], object]]] = {
+def joined(option: str, value: object) -> str:
+    """Text as it is, or the items of a list with commas between them."""
+    return ",".join(texts(option, value))
+
+
+def priority(option: str, value: object) -> int:
+    if isinstance(value, int) and not isinstance(value, bool) and value < 0:
+        return -_amounts.whole(option, -value, bits=31)
+    return _amounts.whole(option, value)
+
+
+FIELDS: dict[str, tuple[str, Callable[[str, object], object]]] = {
     "gpus": ("gpus", _amounts.gpus),
     "gpu_memory": ("gpu_memory_mib", _amounts.mib),
     "mig": ("mig", text),
     "nodes": ("nodes", _amounts.whole),
-    "node": ("node", text),
+    "node": ("node", joined),
+    "exclude": ("exclude", joined),
     "within": ("within", text),
     "cpus": ("cpu_milli", _amounts.milli),
     "memory": ("memory_mib", _amounts.mib),
@@ -76,7 +89,7 @@ _FIELDS: dict[str, tuple[str, Callable[[str, object], object]]] = {
     "min_gpu_memory": ("min_gpu_memory_mib", _amounts.mib),
     "min_capability": ("min_capability", text),
     "max_capability": ("max_capability", text),
-    "priority": ("priority", _amounts.whole),
+    "priority": ("priority", priority),
     "queue": ("queue", text),
     "class_": ("class", text),
     "project": ("project", text),
@@ -100,7 +113,9 @@ def given(options: Mapping[str, object], known: Collection[str]) -> dict[str, An
 
 def keyed_request(options: Mapping[str, object]) -> dict[str, Any]:
     """What Acquire and SubmitJob have in common. The id makes their retries safe."""
-    request = {field: read(option, options[option]) for option, (field, read) in _FIELDS.items() if option in options}
+    request = {field: read(option, options[option]) for option, (field, read) in FIELDS.items() if option in options}
+    if isinstance(level := request.get("priority"), int) and level < 0:
+        request |= {"priority": 0, "nice": -level}
     return {"request": request, "request_id": text("request_id", options.get("request_id", os.urandom(16).hex()))}
 
 

@@ -68,6 +68,7 @@ impl Fleet {
             class: None,
             is_unprivileged: None,
             project: None,
+            nice: None,
         }
     }
 }

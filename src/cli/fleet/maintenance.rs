@@ -13,8 +13,8 @@ use crate::cli::jobs::submit::patiently;
 use crate::cli::json;
 use crate::cli::output::{self, or_blank};
 use crate::client::Client;
-use crate::input::{amounts, hosts};
-use crate::model::{Refusal, RefusalKind, Span, count, limits};
+use crate::input::amounts;
+use crate::model::{Refusal, RefusalKind, Span, count, host_list, limits};
 use crate::wire::api::{DrainNodeRequest, Node, UpkeepResponse};
 
 /// Between two looks at a node that drains. Each look lists the fleet, so they grow rarer.
@@ -71,7 +71,7 @@ impl NodeList {
                     });
                     labelled.map(|(name, _)| name.clone()).collect()
                 }
-                None => hosts::expand("node", text, limits::NODES)?,
+                None => host_list::expand("node", text, limits::NODES)?,
             };
             if meant.is_empty() {
                 return Err(Failure::refused(

@@ -43,7 +43,8 @@ async fn members(client: &Client, array: u64, size: usize) -> Result<Vec<Lease>,
     let mut call = api::ListHistoryRequest { array: Some(array), ..Default::default() };
     while found.len() < size {
         let page = client.history(call.clone()).await?;
-        found.extend(page.jobs.into_iter().map(|lease| (lease.id, lease)));
+        // A job that was requeued has an older row too, and the history lists the newest first.
+        page.jobs.into_iter().for_each(|lease| _ = found.entry(lease.id).or_insert(lease));
         if page.next_page.is_empty() {
             break;
         }
@@ -93,6 +94,7 @@ pub async fn show(global: &Global, client: &Client, first: &Lease) -> Outcome {
             ("submitted", output::when(first.submitted_unix_ms)),
             ("asked for", asked.unwrap_or_default()),
             ("queue", first.queue().into()),
+            ("at once", or_blank(waiting.and_then(|lease| lease.job.as_ref()?.array_throttle))),
             ("GPU-hours", output::amount(gpu_hours)),
             ("command", job.command().into()),
             ("directory", job.directory().into()),

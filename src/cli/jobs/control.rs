@@ -38,14 +38,14 @@ pub struct ResumeArgs {
 }
 
 /// What to print, for programs and for people.
-type Told = (Value, String);
+pub type Told = (Value, String);
 
 /// `act` gets an id, and whether that stands for its array. Goes on after a job that is refused.
 /// The JSON is a list, unless one id is all that was given. A selector chooses only among the jobs that it `applies` to.
-async fn each(
+pub async fn each(
     global: &Global,
     selection: &Selection,
-    applies: fn(LeaseStatus) -> bool,
+    applies: impl Fn(&Lease) -> bool,
     act: impl AsyncFn(&Client, u64, bool) -> Result<Told, Failure>,
 ) -> Outcome {
     let client = global.client()?;
@@ -57,8 +57,10 @@ async fn each(
         }
         Some(jobs) => print_all(global, stream::iter(jobs).then(|&job| one(job))).await,
         None => {
-            let mut jobs = selection.jobs(&client, false).await?;
-            jobs.retain(|job| applies(job.status()));
+            let mut jobs = selection
+                .jobs(&client, !selection.ids.is_empty() || selection.selector.array.is_some())
+                .await?;
+            jobs.retain(applies);
             if selection.dry_run || jobs.is_empty() {
                 return list::print(global, &jobs, list::Layout::default());
             }
@@ -153,7 +155,7 @@ pub async fn cancel(global: &Global, jobs: &Selection, now: bool) -> Outcome {
     each(
         global,
         jobs,
-        |status| status != LeaseStatus::Ended,
+        |job| job.status() != LeaseStatus::Ended,
         async |client, id, with_array| {
             let cancelled = match now {
                 false => client.cancel(id, with_array).await?,
@@ -178,7 +180,7 @@ pub async fn pause(global: &Global, jobs: &Selection) -> Outcome {
     each(
         global,
         jobs,
-        |status| matches!(status, LeaseStatus::Queued | LeaseStatus::Running),
+        |job| matches!(job.status(), LeaseStatus::Queued | LeaseStatus::Running),
         async |client, id, with_array| {
             Ok(told(&client.pause(id, with_array).await?, (id, with_array), "paused"))
         },
@@ -193,7 +195,7 @@ pub async fn resume(global: &Global, args: &ResumeArgs) -> Outcome {
     each(
         global,
         &args.jobs,
-        |status| status == LeaseStatus::Paused,
+        |job| job.status() == LeaseStatus::Paused,
         async |client, id, with_array| {
             let lease = client.resume(api::ResumeRequest { id, with_array, ..call }).await?;
             Ok(told(&lease, (id, with_array), "resumed"))

@@ -17,7 +17,9 @@ use crate::cli::args::Global;
 use crate::cli::failure::Failure;
 use crate::cli::{output, request, signals};
 use crate::client::{self, Client};
-use crate::input::{Batch, JobId, amounts, parse_after, parse_array, parse_mount, parse_on_timeout};
+use crate::input::{
+    Batch, JobId, amounts, parse_after, parse_array, parse_begin, parse_mount, parse_on_timeout,
+};
 use crate::model::{Caller, Invalid, RefusalKind, limits};
 use crate::process::tree;
 use crate::shim::account::Account;
@@ -31,6 +33,12 @@ pub struct Args {
     /// Start once another job has succeeded, ended or failed: ok:ID, any:ID or notok:ID
     #[arg(long, value_name = "WHEN:ID")]
     after: Vec<String>,
+    /// Start no sooner than this: now+2h, 22:00, tomorrow or "2027-01-11 09:00"
+    #[arg(long, value_name = "WHEN")]
+    begin: Option<String>,
+    /// Keep it paused until `gpulease resume`
+    #[arg(long)]
+    hold: bool,
     /// Requeue it this often if it fails [default: 0, or 1 on several nodes]
     #[arg(long, value_name = "N", allow_hyphen_values = true)]
     retries: Option<String>,
@@ -180,6 +188,7 @@ impl Args {
         // In Slurm, --mail-user alone asks for nothing.
         let notify_to =
             if self.notify_to.is_empty() && !notify.is_empty() { &batch.notify_to } else { &self.notify_to };
+        let begin = self.begin.as_deref().map(|text| parse_begin("begin", text, &jiff::ZonedDateTime::now()));
         let mut call = api::SubmitJobRequest {
             request: asked.request.map(|flags| request::over(flags, batch.request.clone())),
             program: Some(api::Program {
@@ -200,6 +209,8 @@ impl Args {
             retries: self.retries.as_deref().map(retries).transpose()?,
             on_lost: self.on_lost.as_deref().and_then(on_lost).unwrap_or_default().into(),
             continuations: self.on_timeout.unwrap_or(0),
+            hold: self.hold || batch.is_held,
+            begin_unix_ms: begin.transpose()?.or(batch.begin_unix_ms),
             attached: false,
             notify: notify.clone(),
             notify_to: notify_to.clone(),

@@ -60,7 +60,7 @@ fn columns(leases: &[Lease], Layout { is_long, .. }: Layout) -> Vec<Column> {
         ("USER", true, |lease| lease.user.clone()),
         ("QUEUE", has_queues, |lease| lease.queue().into()),
         ("CLASS", has_queues, |lease| request(lease).class().into()),
-        ("PRIORITY", true, |lease| request(lease).priority.to_string()),
+        ("PRIORITY", true, |lease| request(lease).signed_priority().to_string()),
         ("STATUS", true, |lease| lease.outcome().word().unwrap_or_else(|| show::status(lease))),
         ("STARTED", is_long, |lease| or_blank(lease.started_unix_ms.map(output::when))),
         ("ENDED", is_long, |lease| or_blank(lease.ended_unix_ms.map(output::when))),

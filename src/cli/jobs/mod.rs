@@ -1,6 +1,7 @@
 //! The commands that submit, follow and stop jobs.
 
 mod arrays;
+pub mod change;
 pub mod control;
 pub mod follow;
 pub mod history;

@@ -1,4 +1,4 @@
-//! The selectors with which `ls`, `history`, `cancel`, `pause`, `resume` and `wait` choose jobs.
+//! The selectors with which `ls`, `history`, `cancel`, `pause`, `resume`, `update`, `requeue` and `wait` choose jobs.
 
 use std::collections::BTreeMap;
 
@@ -21,7 +21,7 @@ pub struct Selector {
     pub array: Option<u64>,
     /// Only those with this name; * stands for any text
     #[arg(long, value_name = "PATTERN")]
-    name: Option<String>,
+    pub name: Option<String>,
     /// Only this user's; '*' for everyone's
     #[arg(long, value_name = "NAME")]
     user: Option<String>,
@@ -36,7 +36,7 @@ pub struct Selector {
     status: Vec<LeaseStatus>,
     /// Only those that have ended so: succeeded, failed, cancelled, timed_out, preempted, expired or released
     #[arg(long, value_name = "OUTCOME", value_delimiter = ',', value_parser = outcome)]
-    outcome: Vec<api::Outcome>,
+    pub outcome: Vec<api::Outcome>,
 }
 
 /// The jobs that a command acts on.
@@ -202,6 +202,15 @@ impl Selection {
         let is_plain = self.selector.is_empty() && !self.dry_run && !self.ids.is_empty();
         let ids = self.ids.iter().map(|range| if let JobRange::One(job) = range { Some(*job) } else { None });
         ids.collect::<Option<_>>().filter(|_| is_plain)
+    }
+
+    /// Makes `--array ID` the id, for a change to the array as a whole.
+    pub fn name_the_array(&mut self) {
+        if self.ids.is_empty() {
+            self.ids.extend(
+                self.selector.array.take().map(|id| JobRange::One(crate::input::JobId { id, index: None })),
+            );
+        }
     }
 
     /// Leases that clients hold are left out.

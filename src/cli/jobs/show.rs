@@ -48,9 +48,10 @@ fn label(lease: &Lease) -> &'static str {
     if lease.simulated { " (simulated)" } else { "" }
 }
 
-fn priority(lease: &Lease, asked: u32) -> String {
+fn priority(lease: &Lease, request: &api::Request) -> String {
+    let asked = request.signed_priority();
     match lease.effective_priority {
-        effective if effective == i64::from(asked) || lease.queue.is_empty() => asked.to_string(),
+        effective if effective == i64::from(request.priority) || lease.queue.is_empty() => asked.to_string(),
         effective => format!("{asked} ({effective} against other users, with its class and queue)"),
     }
 }
@@ -80,7 +81,7 @@ fn describe(lease: &Lease) -> io::Result<()> {
         ("queue", lease.queue().into()),
         ("class", request.class().into()),
         ("project", request.project().into()),
-        ("priority", priority(lease, request.priority)),
+        ("priority", priority(lease, &request)),
         ("token", or_blank(lease.token)),
     ];
     rows.extend(
@@ -118,6 +119,8 @@ fn job_rows(lease: &Lease, job: &api::Job) -> Vec<(&'static str, String)> {
         ("directory", job.directory().into()),
         ("runs as", job.run_as.clone()),
         ("array", or_blank(job.array.map(|id| format!("{id}, index {}", job.array_index())))),
+        ("begins", or_blank(job.begin_unix_ms.map(output::when))),
+        ("requeue until", or_blank(job.requeue_until_unix_ms.map(output::when))),
         ("attempt", or_blank(Some(lease.attempt).filter(|&attempt| attempt > 0))),
         (
             "retries",

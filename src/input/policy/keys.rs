@@ -53,6 +53,7 @@ pub fn file(zone: &TimeZone) -> Vec<Key<File>> {
         "max_priority" => policy.max_priority: optional(whole(0, limits::PRIORITY)),
         "priority_over_others" => policy.priority_over_others: switch(),
         "max_share" => policy.max_share: optional(share()),
+        "max_gpus" => policy.max_gpus: absent_or(number()),
         "spread" => policy.spread: switch(),
         "time_zone" => sharing.time_zone: optional(text()),
         "fair_share" => sharing.fair_share: optional(switch()),
@@ -85,6 +86,7 @@ fn user() -> Vec<Key<User>> {
         "max_priority" => limits.max_priority: optional(whole(0, limits::PRIORITY)),
         "priority_over_others" => limits.priority_over_others: optional(switch()),
         "max_share" => limits.max_share: optional(share()),
+        "max_gpus" => limits.max_gpus: absent_or(number()),
         "spread" => limits.spread: optional(switch()),
     };
     own.into_iter().chain(allowance_keys!(User)).collect()
@@ -101,6 +103,9 @@ fn queue() -> Vec<Key<api::Queue>> {
         "budget" => budget_gpu_hours: optional(number()),
         "period" => period: optional(text()),
         "priority" => priority: unless_default(priority()),
+        "nodes" => nodes: unless_default(list()),
+        "default_time" => default_time_ms: optional(time_limit()),
+        "max_time" => max_time_ms: optional(time_limit()),
     }
 }
 
@@ -180,6 +185,7 @@ fn history() -> Vec<Key<File>> {
         "keep" => history.keep_ms: optional(duration()),
         "max_jobs" => history.max_jobs: optional(whole(0, limits::MOST_HISTORY_JOBS)),
         "keep_audit" => history.keep_audit_ms: optional(duration()),
+        "requeue_for" => history.requeue_for_ms: optional(duration()),
     }
 }
 

@@ -29,11 +29,14 @@ pub struct Batch {
     /// As `--notify` and `--notify-to` take them.
     pub notify: Vec<String>,
     pub notify_to: Vec<String>,
+    pub is_held: bool,
+    pub begin_unix_ms: Option<u64>,
     /// Each thing that is not honoured, with its file and line.
     pub notes: Vec<String>,
     output: Option<String>,
     error: Option<String>,
     runs_once: bool,
+    listed_nodes: Option<u32>,
     /// The signal is meant for what `srun` starts, and the script is to go on after it.
     spares_shell: bool,
     amounts: Amounts,
@@ -89,7 +92,9 @@ impl Batch {
         );
         if let Some(first) = header.first {
             let script = Script { source, first, directives: header.directives };
-            batch.request.nodes = flags.nodes.or(batch.request.nodes);
+            // Slurm gives a job every node of its --nodelist.
+            let listed = batch.listed_nodes.filter(|_| flags.node.is_none());
+            batch.request.nodes = flags.nodes.or(batch.request.nodes).or(listed);
             let amounts = &mut batch.amounts;
             amounts.gpus = flags
                 .gpus

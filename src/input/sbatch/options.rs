@@ -4,12 +4,14 @@ use nix::sys::signal::Signal;
 
 use super::Batch;
 use super::lines::Directive;
-use crate::input::{amounts, parse_after, parse_array};
-use crate::model::{Invalid, Name, Span, limits};
+use crate::input::{amounts, parse_after, parse_array, parse_begin};
+use crate::model::{Invalid, Name, Span, host_list, limits};
 use crate::wire::is_plain_address;
 
 /// Slurm's default for how long before the time limit a signal comes.
 const SIGNAL_LEAD: Span = Span::secs(60);
+/// Slurm's value for `--nice` alone.
+const USUAL_NICE: u32 = 100;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Per {
@@ -134,8 +136,15 @@ impl Batch {
             "partition" => request.queue = named()?,
             // Slurm may give the least of a range.
             "nodes" => request.nodes = Some(amounts::whole_within(1, limits::NODES_PER_LEASE)(field, text.split_once('-').map_or(text, |it| it.0))?),
-            "nodelist" if text.contains([',', '[']) => return Ok(Fate::Not("only one node can be named")),
-            "nodelist" => request.node = named()?,
+            "nodelist" => {
+                self.listed_nodes = Some(host_list::name_or_list(field, text, limits::LISTED_NODES)?.len() as u32).filter(|&nodes| nodes > 1);
+                request.node = Some(text.into());
+            }
+            "exclude" => request.exclude = Some(text.into()),
+            "begin" => self.begin_unix_ms = Some(parse_begin(field, text, &jiff::ZonedDateTime::now())?),
+            "hold" => self.is_held = true,
+            "nice" if text.is_empty() => request.nice = USUAL_NICE,
+            "nice" => request.nice = number(field, text, 0)? as u32,
             "ntasks" if matches!(self.amounts.tasks, Some((_, Per::Node))) => drop(number(field, text, 1)?),
             "ntasks" => self.amounts.tasks = Some((number(field, text, 1)?, Per::Job)),
             "ntasks-per-node" | "tasks-per-node" => self.amounts.tasks = Some((number(field, text, 1)?, Per::Node)),
@@ -173,12 +182,11 @@ impl Batch {
             "test-only" | "hetjob" => return Err(Invalid::new(name, "cannot be honoured, and the job would be another without it; remove it")),
             "constraint" => return Ok(Fate::Not("choose GPUs with --model, --min-gpu-memory or --min-capability")),
             "account" => request.project = named()?,
-            "qos" | "nice" | "priority" => return Ok(Fate::Not("give --class or --priority")),
             "mail-type" => return Ok(self.take_mail_type(text)),
             "mail-user" if text.split(',').count() <= limits::RECIPIENTS && text.split(',').all(is_plain_address) => self.notify_to = text.split(',').map(Into::into).collect(),
             "mail-user" => return Ok(Fate::Not("it is not up to four plain addresses, so any mail goes to your own")),
+            "qos" | "priority" => return Ok(Fate::Not("give --class or --priority")),
             "exclusive" => return Ok(Fate::Not("others may run on its nodes, unless it asks for all their CPUs")),
-            "begin" | "hold" => return Ok(Fate::Not("it starts as soon as it can; `gpulease pause` holds it")),
             "" => return Ok(Fate::Not("it is not an option; one starts with plain hyphens")),
             _ => return Ok(Fate::Not("there is nothing like it here")),
         }

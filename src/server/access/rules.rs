@@ -28,7 +28,7 @@ pub fn of(path: &str) -> Option<(Needs, Load)> {
             (Viewer, Heavy)
         }
         ("Broker", "Acquire" | "Release" | "SubmitJob" | "Cancel" | "Pause" | "Resume") => (User, Light),
-        ("Broker", "ForbidRestart") => (User, Light),
+        ("Broker", "ForbidRestart" | "UpdateJob" | "Requeue") => (User, Light),
         ("Broker", "AcquireMany") => (User, Heavy),
         ("Broker", "Renew") => (User, Renewal),
         ("Broker", "Bundle") => (User, Bundle),

@@ -6,6 +6,7 @@ use tonic::{Request, Response, Result};
 use super::bundles::renewed;
 use crate::config::unix_ms;
 use crate::leader::{Answer, Call, Reply, SignInStep};
+use crate::ledger::Ledger;
 use crate::model::{
     Caller, Name, NodeName, Policy, Refusal, RefusalKind, Target, Unit, UserChange, UserName, limits,
 };
@@ -13,6 +14,7 @@ use crate::schedule::{Survey, view};
 use crate::server::Coordinator;
 use crate::server::access::auth::bearer;
 use crate::server::answers::{aside, respond};
+use crate::server::tasks::groups;
 use crate::server::views::{accounts, pages, preview};
 use crate::wire::api::broker_server::Broker;
 use crate::wire::api::bundled_call::Call as Bundled;
@@ -31,10 +33,13 @@ fn user_change(reply: Reply) -> Option<api::UserChange> {
     Some(api::UserChange { was_disabled, revoked_tokens, ending })
 }
 
-fn policy_in(sent: Option<api::Policy>) -> Result<Policy, Refusal> {
+/// It may wait for a directory service.
+fn policy_in(sent: Option<api::Policy>, ledger: &Ledger) -> Result<Policy, Refusal> {
     let missing =
         || Refusal::new(RefusalKind::Invalid, "policy is missing; an empty one restores the defaults");
-    Ok(wire::policy_from(&sent.ok_or_else(missing)?)?)
+    let mut policy = wire::policy_from(&sent.ok_or_else(missing)?)?;
+    policy.sharing.groups = groups::of_policy(&policy.sharing, ledger)?;
+    Ok(policy)
 }
 
 impl Coordinator {
@@ -148,6 +153,23 @@ impl Broker for Coordinator {
         let (caller, call) = (self.caller(call.metadata()).await?, call.get_ref());
         let target = Target { id: call.id, with_array: call.with_array };
         respond(self.steer(caller, Call::Resume(target, wire::resumed_need(call)?)).await?)
+    }
+
+    async fn update_job(&self, call: Request<api::UpdateJobRequest>) -> Result<Response<api::Lease>> {
+        let (caller, call) = (self.caller(call.metadata()).await?, call.get_ref());
+        let target = Target { id: call.id, with_array: call.with_array };
+        respond(self.steer(caller, Call::Update(target, Box::new(wire::change_from(call)?))).await?)
+    }
+
+    async fn requeue(&self, call: Request<api::RequeueRequest>) -> Result<Response<api::RequeueResponse>> {
+        let caller = self.caller(call.metadata()).await?;
+        let requeue = wire::requeue_from(call.get_ref(), &crate::config::random_hex(16))?;
+        let Reply::Requeued { first, jobs } = self.change(caller.clone(), Call::Requeue(requeue)).await?
+        else {
+            return respond(None);
+        };
+        let lease = Some(wire::lease_to(first).for_reader(&caller));
+        Ok(Response::new(api::RequeueResponse { lease, jobs: jobs as u32 }))
     }
 
     async fn forbid_restart(&self, call: Request<api::ForbidRestartRequest>) -> Result<Response<api::Lease>> {
@@ -336,7 +358,8 @@ impl Broker for Coordinator {
 
     async fn set_policy(&self, call: Request<api::SetPolicyRequest>) -> Result<Response<api::Policy>> {
         let caller = self.caller(call.metadata()).await?;
-        let policy = aside(move || policy_in(call.into_inner().policy)).await?;
+        let ledger = self.member.replica.applied().ledger;
+        let policy = aside(move || policy_in(call.into_inner().policy, &ledger)).await?;
         let shown = wire::policy_to(&policy);
         self.change(caller, Call::SetPolicy(policy)).await.map(|_| Response::new(shown))
     }
@@ -347,7 +370,10 @@ impl Broker for Coordinator {
     ) -> Result<Response<api::PreviewPolicyResponse>> {
         let (applied, _) = self.read(&bearer(call.metadata())?).await?;
         let api::PreviewPolicyRequest { policy, only_warnings } = call.into_inner();
-        let preview = move || Ok(preview::of(applied.ledger, policy_in(policy)?, unix_ms(), only_warnings));
+        let preview = move || {
+            let policy = policy_in(policy, &applied.ledger)?;
+            Ok(preview::of(applied.ledger, policy, unix_ms(), only_warnings))
+        };
         aside(preview).await.map(Response::new)
     }
 

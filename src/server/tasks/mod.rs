@@ -4,6 +4,7 @@ pub mod backups;
 pub mod certificate;
 pub mod comparison;
 pub mod formats;
+pub mod groups;
 pub mod notify;
 pub mod rotation;
 pub mod webhooks;

@@ -117,6 +117,7 @@ impl Cluster {
             class: job.class.clone().filter(|_| is_ours),
             is_unprivileged: None,
             project: None,
+            nice: None,
         };
         // A job is not refused for a limit that it never asked for.
         if let Some(most) = rules.class_of(&request).and_then(|class| class.time_limit) {
@@ -140,13 +141,30 @@ impl Cluster {
         let (indexes, key) = (Vec::new(), None);
         self.batch(|planner, _| {
             if is_ours {
-                let ask =
-                    JobAsk { ask: Ask { request, wait: true, key }, spec, blobs, indexes, after: vec![] };
+                let ask = JobAsk {
+                    ask: Ask { request, wait: true, key },
+                    spec,
+                    blobs,
+                    indexes,
+                    after: vec![],
+                    is_held: false,
+                    begin_unix_ms: None,
+                };
                 let caller = Caller { user, role: Role::User };
                 leader::answer(planner, &caller, Call::Submit(Box::new(ask))).map_err(|it| it.message)?;
             } else {
                 planner.check_possible(&user, &request).map_err(|it| it.message)?;
-                let new = Submission { user, request, key, spec, blobs, indexes, after: vec![] };
+                let new = Submission {
+                    user,
+                    request,
+                    key,
+                    spec,
+                    blobs,
+                    indexes,
+                    after: vec![],
+                    is_held: None,
+                    begin_unix_ms: None,
+                };
                 planner.apply(Command::SubmitJobs(Box::new(new))).map_err(|it| it.to_string())?;
             }
             Ok(planner.ledger().last_lease_id())

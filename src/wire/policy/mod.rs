@@ -31,6 +31,11 @@ fn max_share(value: Option<f64>) -> Result<Option<Ppm>, Invalid> {
     value.map(share).transpose()
 }
 
+fn max_gpus(value: Option<f64>) -> Result<Option<Ppm>, Invalid> {
+    let gpus = value.map(|gpus| within("max_gpus", gpus, 0.0, limits::QUOTA_GPUS.into())).transpose()?;
+    Ok(gpus.map(|gpus| Ppm((gpus * Ppm::WHOLE.0 as f64).round() as u64)))
+}
+
 fn check_size(policy: &api::Policy) -> Result<(), Invalid> {
     within("the size in bytes of the policy", policy.encoded_len(), 0, limits::POLICY_BYTES).map(drop)
 }
@@ -53,6 +58,7 @@ pub fn policy_from(policy: &api::Policy) -> Result<Policy, Invalid> {
         let limits = UserLimits {
             max_priority: max_priority(user.max_priority)?,
             max_share: max_share(user.max_share)?,
+            max_gpus: max_gpus(user.max_gpus)?,
             spread: user.spread,
             allowance: allowance_from(user.allowance)?,
             priority_over_others: user.priority_over_others,
@@ -66,6 +72,7 @@ pub fn policy_from(policy: &api::Policy) -> Result<Policy, Invalid> {
         max_grace,
         max_priority: max_priority(policy.max_priority)?.unwrap_or(defaults.max_priority),
         max_share: max_share(policy.max_share)?.unwrap_or(defaults.max_share),
+        max_gpus: max_gpus(policy.max_gpus)?,
         spread: policy.spread,
         users,
         sharing: policy.sharing.as_ref().map_or(Ok(defaults.sharing), |it| sharing_from(it, max_grace))?,
@@ -83,6 +90,7 @@ pub fn policy_to(policy: &Policy) -> api::Policy {
         user: user.to_string(),
         max_priority: limits.max_priority,
         max_share: limits.max_share.map(as_float),
+        max_gpus: limits.max_gpus.map(as_float),
         spread: limits.spread,
         allowance: limits.allowance.map(allowance_to),
         priority_over_others: limits.priority_over_others,
@@ -92,6 +100,7 @@ pub fn policy_to(policy: &Policy) -> api::Policy {
         max_grace_ms: Some(policy.max_grace.as_millis()),
         max_priority: Some(policy.max_priority),
         max_share: Some(as_float(policy.max_share)),
+        max_gpus: policy.max_gpus.map(as_float),
         spread: policy.spread,
         users: users.collect(),
         sharing: Some(sharing_to(&policy.sharing)),

@@ -40,10 +40,19 @@ pub(super) fn retention_from(sent: Option<api::Retention>) -> Result<Option<Rete
         keep: span("history.keep", sent.keep_ms)?,
         max_jobs: max_jobs.transpose()?,
         keep_audit: span("history.keep_audit", sent.keep_audit_ms)?,
+        requeue_for: sent
+            .requeue_for_ms
+            .map(|ms| within("history.requeue_for", Span::millis(ms), Span(0), limits::MAX_TERM))
+            .transpose()?,
     }))
 }
 
 pub(super) fn retention_to(it: Retention) -> api::Retention {
     let (keep_ms, keep_audit_ms) = (it.keep.map(Span::as_millis), it.keep_audit.map(Span::as_millis));
-    api::Retention { keep_ms, max_jobs: it.max_jobs, keep_audit_ms }
+    api::Retention {
+        keep_ms,
+        max_jobs: it.max_jobs,
+        keep_audit_ms,
+        requeue_for_ms: it.requeue_for.map(Span::as_millis),
+    }
 }

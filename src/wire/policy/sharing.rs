@@ -1,6 +1,6 @@
 //! Queues and classes, and the settings that go with them. An error's field is its path in the file.
 
-use super::times::{reservation_from, reservation_to, window_from, window_to};
+use super::times::{node_entries, reservation_from, reservation_to, window_from, window_to};
 use super::values::{
     at_most, class_name, exact_name, named, named_to, names, names_to, priority, quota, quota_to, user_name,
     weight,
@@ -8,6 +8,7 @@ use super::values::{
 use crate::calendar;
 use crate::model::{Budget, Class, GpuTime, Invalid, MilliCpus, Name, Period, Queue, Sharing, Span, limits};
 use crate::wire::fleet::label_key;
+use crate::wire::request::time_limit;
 use crate::wire::{api, term, within};
 
 pub(super) fn sharing_from(sent: &api::Sharing, max_grace: Span) -> Result<Sharing, Invalid> {
@@ -32,6 +33,7 @@ pub(super) fn sharing_from(sent: &api::Sharing, max_grace: Span) -> Result<Shari
         favor_short: sent.favor_short,
         lend_gathered: sent.lend_gathered,
         defragment: sent.defragment,
+        groups: None,
         cpus_per_gpu: sent.cpu_milli_per_gpu.map(cpus).transpose()?,
         topology: sent.topology.as_ref().map_or(Ok(usual.topology), topology_from)?,
         queues: named(("queues", limits::QUEUES), &sent.queues, exact_name, |at, _, it| queue_from(at, it))?,
@@ -48,6 +50,7 @@ pub(super) fn sharing_from(sent: &api::Sharing, max_grace: Span) -> Result<Shari
             |at, _, it| reservation_from(at, it),
         )?,
     };
+    within("the number of Unix groups", sharing.named_groups().len(), 0, limits::GROUPS)?;
     super::tree::check(&sharing).map(|()| sharing)
 }
 
@@ -72,7 +75,16 @@ fn topology_from(sent: &api::Topology) -> Result<Vec<Name>, Invalid> {
 
 fn queue_from(at: &str, sent: &api::Queue) -> Result<Queue, Invalid> {
     let field = |key| format!("{at}.{key}");
+    let time = |key, ms: Option<u64>| ms.map(|ms| time_limit(&field(key), ms)).transpose();
+    let (default_time, max_time) =
+        (time("default_time", sent.default_time_ms)?, time("max_time", sent.max_time_ms)?);
+    if let Some((default, most)) = default_time.zip(max_time).filter(|(default, most)| default > most) {
+        return Err(Invalid::new(&field("default_time"), format!("is {default}, above max_time of {most}")));
+    }
     Ok(Queue {
+        nodes: Some(node_entries(&field("nodes"), &sent.nodes)?).filter(|nodes| !nodes.is_empty()),
+        default_time,
+        max_time,
         parent: sent.parent.as_deref().map(|name| exact_name(&field("parent"), name)).transpose()?,
         weight: weight(&field("weight"), sent.weight.unwrap_or(1))?,
         guarantee: quota(&field("guarantee"), sent.guarantee.as_ref())?,
@@ -111,7 +123,7 @@ fn class_from(at: &str, usual: Class, sent: &api::Class, max_grace: Span) -> Res
     let time_limit = match sent.time_limit_ms {
         None => usual.time_limit,
         Some(0) => None,
-        Some(ms) => Some(within(&field("time_limit"), Span::millis(ms), Span::millis(1), limits::MAX_TERM)?),
+        Some(ms) => Some(time_limit(&field("time_limit"), ms)?),
     };
     Ok(Class {
         priority: priority(&field("priority"), sent.priority.unwrap_or(usual.priority))?,
@@ -161,6 +173,9 @@ pub fn queue_to(queue: &Queue) -> api::Queue {
         budget_gpu_hours: queue.budget.map(|budget| hours(budget.gpu_time)),
         period: queue.budget.map(|budget| budget.period.as_str().into()),
         priority: queue.priority,
+        nodes: names_to(queue.nodes.iter().flatten()),
+        default_time_ms: queue.default_time.map(Span::as_millis),
+        max_time_ms: queue.max_time.map(Span::as_millis),
     }
 }
 

@@ -4,14 +4,15 @@ use super::values::{
     change_to, class_name, exact_name, named, named_to, names, names_to, priority, quota, quota_to,
     user_name, weight,
 };
-use crate::model::{Invalid, Name, QueueChange, Reservation, Window, limits};
+use std::collections::BTreeSet;
+
+use crate::model::{Invalid, Name, QueueChange, Reservation, Window, host_list, limits};
+use crate::wire::changes::LAST_UNIX_MS;
 use crate::wire::fleet::label_key;
 use crate::wire::{api, within};
 
 pub(super) const DAY_MINUTES: u16 = 24 * 60;
 const EVERY_DAY: u8 = 0x7f;
-/// The start of the year 9000, which every time zone can show.
-const LAST_UNIX_MS: u64 = 221_845_392_000_000;
 
 pub(super) fn window_from(at: &str, sent: &api::Window) -> Result<Window, Invalid> {
     let field = |key| format!("{at}.{key}");
@@ -50,6 +51,19 @@ fn node_entry(field: &str, text: &str) -> Result<Name, Invalid> {
     exact_name(field, &format!("{}={}", label_key(field, key)?, exact_name(field, value)?))
 }
 
+/// The same for each entry of a list, where a host list stands for its nodes.
+pub(super) fn node_entries(field: &str, sent: &[String]) -> Result<BTreeSet<Name>, Invalid> {
+    let mut entries = Vec::new();
+    for entry in sent {
+        let most = limits::POLICY_LIST.saturating_sub(entries.len());
+        match entry.contains('=') {
+            true => entries.push(entry.clone()),
+            false => entries.extend(host_list::name_or_list(field, entry, most)?),
+        }
+    }
+    names(field, &entries, node_entry)
+}
+
 pub(super) fn reservation_from(at: &str, sent: &api::Reservation) -> Result<Reservation, Invalid> {
     let field = |key| format!("{at}.{key}");
     let date = |key, unix_ms: Option<u64>| match unix_ms {
@@ -60,7 +74,7 @@ pub(super) fn reservation_from(at: &str, sent: &api::Reservation) -> Result<Rese
     let it = Reservation {
         start_unix_ms: date("start", sent.start_unix_ms)?,
         end_unix_ms: date("end", sent.end_unix_ms)?,
-        nodes: names(&field("nodes"), &sent.nodes, node_entry)?,
+        nodes: node_entries(&field("nodes"), &sent.nodes)?,
         users: names(&field("users"), &sent.users, user_name)?,
         queue: sent.queue.as_deref().map(|name| exact_name(&field("queue"), name)).transpose()?,
         gpus: quota(&field("gpus"), sent.gpus.as_ref())?,

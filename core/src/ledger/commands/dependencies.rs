@@ -9,8 +9,8 @@ use std::sync::Arc;
 use super::leases::require;
 use crate::ledger::{Effects, Ledger, Violation};
 use crate::model::{
-    Cause, Condition, Dependency, Job, Lease, LeaseId, Leases, PER_USER_FORMAT, Refusal, RefusalKind,
-    Standing, Target,
+    Cause, Condition, Dependency, Job, Lease, LeaseId, Leases, PER_USER_FORMAT, REQUEUE_FORMAT, Refusal,
+    RefusalKind, Standing, Target,
 };
 
 /// The jobs of one array that are live or remembered, so that a dependency need not read them all.
@@ -29,14 +29,16 @@ fn awaited_by(lease: Option<&Lease>) -> &[Dependency] {
     job.map_or(&[], |job| &job.awaits)
 }
 
-/// Replaces one of the job's dependencies with what is left of it.
-fn update(job: &mut Job, dependency: Dependency, standing: &Standing) {
+/// Replaces one of the job's dependencies with what is left of it. If it can never be met, a job that `may_be_requeued`
+/// keeps its other dependencies for that.
+fn update(job: &mut Job, dependency: Dependency, standing: &Standing, may_be_requeued: bool) {
     job.awaits.retain(|other| *other != dependency);
     match *standing {
         Standing::Met => {}
         Standing::Open(rest) => job.awaits.push(rest),
         Standing::Never => {
-            (job.awaits, job.pending_termination) = (Vec::new(), Some(Cause::Unmet(dependency)))
+            job.awaits.retain(|_| may_be_requeued);
+            job.pending_termination = Some(Cause::Unmet(dependency));
         }
     }
 }
@@ -81,11 +83,47 @@ impl Ledger {
         for &dependency in after {
             match self.standing_of(dependency, self.has_failure(dependency.on)?) {
                 Standing::Met => {}
-                Standing::Never => return Ok((Vec::new(), Some(Cause::Unmet(dependency)))),
+                Standing::Never => {
+                    let keeps =
+                        |other: &&Dependency| **other != dependency && self.format() >= REQUEUE_FORMAT;
+                    return Ok((
+                        after.iter().filter(keeps).copied().collect(),
+                        Some(Cause::Unmet(dependency)),
+                    ));
+                }
                 Standing::Open(rest) => open.push(rest),
             }
         }
         Ok((open, None))
+    }
+
+    /// What an ended job must wait for if it is requeued. It is refused if that can never be met.
+    pub fn dependencies_to_requeue(&self, id: LeaseId, job: &Job) -> Result<Vec<Dependency>, Refusal> {
+        let unmet = match job.pending_termination {
+            Some(Cause::Unmet(dependency)) => Some(dependency),
+            _ => None,
+        };
+        match self.weigh_dependencies(&[unmet.as_slice(), &job.awaits].concat())? {
+            (_, Some(cause)) => Err(Refusal::new(
+                RefusalKind::Conflict,
+                format!("job {id} cannot be requeued, since {cause}; requeue that one first"),
+            )),
+            (open, None) => Ok(open),
+        }
+    }
+
+    /// Whether some job has yet to be updated for the end of `lease`.
+    pub fn has_dependents_to_update(&self, lease: &Lease) -> bool {
+        let array = lease.job.as_ref().and_then(|job| job.array).map(|(array, _)| array);
+        array.into_iter().chain([Leases::one(lease.id)]).any(|on| {
+            let conditions = [Condition::Ok, Condition::Any, Condition::NotOk];
+            conditions.into_iter().any(|condition| self.decided.contains_key(&Dependency { on, condition }))
+        })
+    }
+
+    /// Whether every job of `leases` is live or remembered.
+    pub fn knows_all_of(&self, leases: Leases) -> bool {
+        self.has_failure(leases).is_ok()
     }
 
     /// The jobs that wait for `dependency`, oldest first.
@@ -114,7 +152,7 @@ impl Ledger {
                     // The logs of earlier formats have no command that updates a dependent.
                     standing => {
                         for id in self.dependents(dependency).collect::<Vec<_>>() {
-                            let edit = |job: &mut Job| update(job, dependency, &standing);
+                            let edit = |job: &mut Job| update(job, dependency, &standing, false);
                             self.rewrite(self.live[&id].clone(), edit, effects);
                         }
                     }
@@ -142,7 +180,7 @@ impl Ledger {
         require(!standings.is_empty(), id, "has no dependency that is decided")?;
         let edit = |job: &mut Job| {
             for (dependency, standing) in &standings {
-                update(job, *dependency, standing);
+                update(job, *dependency, standing, true);
                 if job.pending_termination.is_some() {
                     break;
                 }

@@ -4,6 +4,7 @@
 use std::sync::Arc;
 
 use super::leases::require;
+use crate::ledger::footprints::shift;
 use crate::ledger::{Effects, Ledger, Violation};
 use crate::model::{
     Attempt, Blob, BlobId, Cause, Ending, EndingKind, EventKind, Job, JobSpec, Lease, LeaseId, Leases,
@@ -31,13 +32,16 @@ impl Ledger {
             past: Vec::new(),
             preemptions: 0,
             reclaims: 0,
-            pause: None,
+            pause: new.is_held.map(|_| Pause::By(new.user.clone())),
             avoid: None,
             faults: 0,
             charges: None,
             is_last_attempt: None,
             used: None,
             continuations_used: None,
+            begin_unix_ms: new.begin_unix_ms,
+            requeue_until_unix_ms: None,
+            requeue_key: None,
         };
         let request = Shared::new(new.request.clone());
         for at in 0..all.count as usize {
@@ -60,18 +64,20 @@ impl Ledger {
     }
 
     pub(crate) fn count_blobs(&mut self, user: &UserName, spec: &JobSpec, jobs: u32) {
-        for id in blobs_of(spec) {
-            self.charge_blob(user, id, jobs as i32);
-            *self.index.blob_users.entry(id).or_default() += jobs;
-        }
+        blobs_of(spec).into_iter().for_each(|id| self.charge_blob(user, id, jobs as i32));
+        self.count_blob_users(spec, jobs as i32);
     }
 
     pub(crate) fn drop_blobs(&mut self, user: &UserName, spec: &JobSpec) {
+        blobs_of(spec).into_iter().for_each(|id| self.charge_blob(user, id, -1));
+        self.count_blob_users(spec, -1);
+    }
+
+    /// A blob leaves the ledger with the last job that needs it.
+    pub(crate) fn count_blob_users(&mut self, spec: &JobSpec, jobs: i32) {
         for id in blobs_of(spec) {
-            self.charge_blob(user, id, -1);
-            match self.index.blob_users.remove(&id) {
-                Some(users @ 2..) => drop(self.index.blob_users.insert(id, users - 1)),
-                _ => self.index.blob_bytes -= self.blobs.remove(&id).map_or(0, |blob| blob.bytes.len()),
+            if shift(&mut self.index.blob_users, id, jobs) == 0 {
+                self.index.blob_bytes -= self.blobs.remove(&id).map_or(0, |blob| blob.bytes.len());
             }
         }
     }
@@ -238,8 +244,14 @@ impl Ledger {
         self.blobs.get(id).map(|blob| blob.bytes.as_slice())
     }
 
+    /// The program and the environment of `spec`, as far as the ledger has them.
+    pub fn blobs_for(&self, spec: &JobSpec) -> Vec<Shared<Blob>> {
+        blobs_of(spec).iter().filter_map(|id| self.blobs.get(id).cloned()).collect()
+    }
+
+    /// Without what is kept for ended jobs, which has a bound of its own and must not keep out new jobs.
     pub fn blob_bytes(&self) -> usize {
-        self.index.blob_bytes
+        self.index.blob_bytes.saturating_sub(self.index.kept_programs.bytes)
     }
 }
 

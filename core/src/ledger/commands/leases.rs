@@ -214,6 +214,10 @@ impl Ledger {
             queue,
             unix_ms: self.keeps_charges().then(|| self.unix_ms()),
         };
+        if let Some(job) = &mut after.job {
+            job.requeue_until_unix_ms = self.requeue_deadline(&job.spec, outcome);
+        }
+        self.count_kept_program(&after, 1);
         after.job.iter().for_each(|job| self.drop_blobs(&after.user, &job.spec));
         let ended = self.store(Some(before), after, Some(EventKind::Ended(outcome)), effects);
         self.tell_dependents(&ended, effects);

@@ -13,4 +13,5 @@ pub mod recovery;
 pub mod rotation;
 pub mod sessions;
 pub mod sign_ins;
+mod updates;
 pub mod users;

@@ -24,7 +24,8 @@ impl Ledger {
         let mut event = None;
         if let State::Queued { claim, .. } = &mut after.state {
             *claim = None;
-            let waited = if before.is_paused() { Span(0) } else { self.now() - job.queued };
+            let is_set_aside = before.is_paused() || job.begin_unix_ms.is_some();
+            let waited = if is_set_aside { Span(0) } else { self.now() - job.queued };
             job.waited = Span(job.waited.0.saturating_add(waited.0));
             event = Some(EventKind::Paused(cause.to_string().as_str().into()));
         }

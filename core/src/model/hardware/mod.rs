@@ -1,5 +1,6 @@
 //! Nodes and GPUs: what they have, what is left of them, and what their agents report.
 
+pub mod host_list;
 pub mod links;
 pub mod maintenance;
 pub mod mig;

@@ -116,7 +116,7 @@ impl Resources {
         let least = shape.least_on(node);
         self.cpu_milli >= least.cpus.0 as i64
             && self.memory_mib >= least.memory.0 as i64
-            && shape.node.as_ref().is_none_or(|name| *name == node.name)
+            && shape.allows(&node.name)
             && node.hosting().serves(shape.run_as.as_ref())
             && self.usable(node, shape).take(wanted).count() == wanted
     }

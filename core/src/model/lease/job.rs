@@ -17,7 +17,7 @@ use crate::model::{
 pub struct BlobId(#[cbor(n(0), with = "minicbor::bytes")] pub [u8; 32]);
 
 /// The bulky and private part of a job, which only agents read. The ledger keeps one copy for all
-/// the live jobs that have it, and none after that.
+/// the jobs that have it and are live or can be requeued, and none after that.
 #[derive(Debug, PartialEq, Eq, Encode, Decode)]
 pub struct Blob {
     #[n(0)]
@@ -170,6 +170,15 @@ pub struct Job {
     pub used: Option<Box<Used>>,
     #[n(18)]
     pub continuations_used: Option<u32>,
+    /// It does not start before this. The leader removes it when the time has come.
+    #[n(19)]
+    pub begin_unix_ms: Option<u64>,
+    /// Once it has ended: until when the ledger keeps its command and environment, so that it can be requeued.
+    #[n(20)]
+    pub requeue_until_unix_ms: Option<u64>,
+    /// Of the last call that has requeued it, so that a retry of that call does not do so again.
+    #[n(21)]
+    pub requeue_key: Option<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
@@ -275,6 +284,9 @@ pub struct JobAsk {
     /// Empty unless it is an array.
     pub indexes: Vec<u32>,
     pub after: Vec<(Condition, Target)>,
+    /// It is paused from the start.
+    pub is_held: bool,
+    pub begin_unix_ms: Option<u64>,
 }
 
 /// A lease that a call names.
@@ -340,7 +352,10 @@ impl fmt::Display for Dependency {
 impl Job {
     /// Whether only room keeps it from running.
     pub fn is_ready(&self) -> bool {
-        self.awaits.is_empty() && self.pending_termination.is_none() && self.pause.is_none()
+        self.awaits.is_empty()
+            && self.pending_termination.is_none()
+            && self.pause.is_none()
+            && self.begin_unix_ms.is_none()
     }
 
     /// Whether its processes are to be killed at once.

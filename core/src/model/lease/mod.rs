@@ -1,5 +1,6 @@
 //! Leases and jobs: what is asked for, what is granted, and the states in between.
 
+pub mod change;
 pub mod charge;
 pub mod defaults;
 pub mod holder;

@@ -1,15 +1,20 @@
 //! What a user asks for.
 
+use std::collections::BTreeSet;
 use std::fmt;
 
 use minicbor::{Decode, Encode};
 
 use crate::model::{
-    Capability, GpuKind, Invalid, Mib, MilliCpus, Name, NodeName, Ppm, Profile, Span, UserName, count, limits,
+    Capability, GpuKind, Invalid, Mib, MilliCpus, Name, NodeName, Ppm, Profile, Shared, Span, UserName,
+    count, host_list, limits,
 };
 
 /// Higher is stronger.
 pub type Priority = u32;
+
+/// The nodes that a request lists.
+pub type NodeSet = Shared<BTreeSet<NodeName>>;
 
 /// What one node must supply of its GPUs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Encode, Decode)]
@@ -58,6 +63,11 @@ pub struct Shape {
     /// Set when a job is admitted: `cpus` or `memory` of zero then means the node's default, not none.
     #[n(11)]
     pub takes_defaults: Option<bool>,
+    /// Any of these will do. A single one is in `node`.
+    #[n(12)]
+    pub among: Option<NodeSet>,
+    #[n(13)]
+    pub excluded: Option<NodeSet>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Encode, Decode)]
@@ -89,6 +99,9 @@ pub struct Request {
     /// What its use is billed to. It has no bearing on scheduling.
     #[n(10)]
     pub project: Option<Name>,
+    /// It stands so many levels of priority further back in the queue. That gives nobody a right to preempt it.
+    #[n(11)]
+    pub nice: Option<Priority>,
 }
 
 /// One call to acquire.
@@ -112,6 +125,52 @@ pub struct RequestKey {
 }
 
 impl Shape {
+    /// Whether the nodes that the request names or excludes leave it this one.
+    pub fn allows(&self, node: &NodeName) -> bool {
+        self.node.as_ref().is_none_or(|only| only == node)
+            && self.among.as_ref().is_none_or(|listed| listed.contains(node))
+            && self.excluded.as_ref().is_none_or(|listed| !listed.contains(node))
+    }
+
+    /// Whether the request names the nodes that it may have.
+    pub fn is_pinned(&self) -> bool {
+        self.node.is_some() || self.among.is_some()
+    }
+
+    /// The nodes that it may have, if [`Shape::is_pinned`].
+    pub fn named_nodes(&self) -> impl Iterator<Item = &NodeName> {
+        self.node.iter().chain(self.among.iter().flat_map(|listed| listed.iter()))
+    }
+
+    /// The same request for any node.
+    pub fn anywhere(&self) -> Shape {
+        Shape { node: None, among: None, excluded: None, ..self.clone() }
+    }
+
+    /// The size of its lists of nodes. A snapshot has them once for each job.
+    pub fn listed_bytes(&self) -> usize {
+        self.among
+            .iter()
+            .chain(&self.excluded)
+            .flat_map(|listed| listed.iter())
+            .map(|name| name.len() + 2)
+            .sum()
+    }
+
+    /// Whether it names enough nodes for its size, and excludes none of them.
+    pub fn check_nodes(&self) -> Result<(), Invalid> {
+        let named = self.named_nodes().filter(|name| self.allows(name)).count();
+        match (named, self.nodes as usize) {
+            _ if !self.is_pinned() => Ok(()),
+            (0, _) => Err(Invalid::new("exclude", "has every node that node names")),
+            (1, 2..) => Err(Invalid::new("node", "names one node, so nodes must be 1")),
+            (named, nodes) if named < nodes => {
+                Err(Invalid::new("node", format!("names {named} nodes, and nodes is {nodes}")))
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// Whether the request would take a GPU of this kind, were it idle.
     pub fn accepts(&self, kind: &GpuKind) -> bool {
         self.accepts_model(&kind.model)
@@ -178,6 +237,16 @@ impl fmt::Display for Shape {
             None if self.nodes > 1 => write!(f, " on each of {} nodes", self.nodes)?,
             None => {}
         }
+        for (word, listed) in [("among", &self.among), ("except", &self.excluded)] {
+            listed.iter().try_for_each(|listed| write!(f, " {word} {}", brief_list(listed)))?;
+        }
         self.within.iter().try_for_each(|key| write!(f, " within one {key}"))
     }
+}
+
+/// A long list is only counted, since reasons quote it.
+fn brief_list(nodes: &NodeSet) -> String {
+    const MOST_BYTES: usize = 80;
+    let list = host_list::compress(nodes.iter().map(|name| &**name));
+    if list.len() <= MOST_BYTES { list } else { format!("{} listed nodes", nodes.len()) }
 }

@@ -177,7 +177,7 @@ impl Slice {
             node.gpu(&part.uuid).is_some_and(|gpu| part.satisfies(gpu, shape))
                 && self.gpus[..at].iter().all(|earlier| earlier.uuid != part.uuid)
         };
-        shape.node.as_ref().is_none_or(|wanted| *wanted == node.name)
+        shape.allows(&node.name)
             && (self.cpus == shape.cpus || shape.has_default_cpus())
             && (self.memory == shape.memory || shape.has_default_memory())
             && self.gpus.len() == shape.gpus.devices()

@@ -185,6 +185,8 @@ pub enum Cause {
     /// Like `RightOf`, where the preemptor is a job. Formats below 6 do not tell the two apart.
     #[n(12)]
     RightOfJob(#[n(0)] LeaseId, #[n(1)] Right),
+    #[n(13)]
+    RequeuedBy(#[n(0)] UserName),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
@@ -249,7 +251,9 @@ impl Cause {
             Cause::ClaimOf(_) | Cause::RightOf(..) | Cause::RightOfJob(..) | Cause::Reserved(_) => {
                 Outcome::Preempted
             }
-            Cause::Fault(_) | Cause::Maintenance(_) | Cause::PausedBy(_) => Outcome::Preempted,
+            Cause::Fault(_) | Cause::Maintenance(_) | Cause::PausedBy(_) | Cause::RequeuedBy(_) => {
+                Outcome::Preempted
+            }
             Cause::TimeLimit => Outcome::TimedOut,
             Cause::CancelledBy(_) | Cause::KilledBy(_) | Cause::Unmet(_) => Outcome::Cancelled,
             Cause::Abandoned => Outcome::Expired,
@@ -267,6 +271,7 @@ impl std::fmt::Display for Cause {
             Cause::Reserved(name) => write!(f, "preempted by reservation {name}"),
             Cause::Fault(why) | Cause::Maintenance(why) => why.fmt(f),
             Cause::PausedBy(user) => write!(f, "paused by {user}"),
+            Cause::RequeuedBy(user) => write!(f, "requeued by {user}"),
             Cause::TimeLimit => write!(f, "reached its time limit"),
             Cause::CancelledBy(user) => write!(f, "cancelled by {user}"),
             Cause::KilledBy(user) => write!(f, "cancelled by {user}, without its grace"),

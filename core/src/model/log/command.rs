@@ -4,9 +4,9 @@ use minicbor::{Decode, Encode};
 
 use crate::model::{
     Agent, AuditEntry, Avoid, Blob, CaChange, CalendarState, Caller, Cause, Claim, Dependency, Disabled,
-    Ending, Format, GpuNeed, GpuUuid, GrantOrigin, Halt, Health, Invitation, JobSpec, Lease, LeaseId, Mib,
-    Name, Node, NodeName, Part, Policy, Program, Recalled, Refusal, Request, RequestKey, SecretHash, Shared,
-    Slice, Span, Text, Unit, UserName, Withdrawal,
+    Ending, Format, GpuNeed, GpuUuid, GrantOrigin, Halt, Health, Invitation, JobSpec, JobUpdate, Lease,
+    LeaseId, Mib, Name, Node, NodeName, Part, Policy, Program, Recalled, Refusal, Request, RequestKey,
+    SecretHash, Shared, Slice, Span, Text, Unit, UserName, Withdrawal,
 };
 
 /// One Raft entry.
@@ -371,6 +371,37 @@ pub enum Command {
     RevokeInvitation(#[n(0)] SecretHash),
     #[n(53)]
     ChangeCa(#[n(0)] CaChange),
+    #[n(60)]
+    UpdateJobs(#[n(0)] Box<JobUpdate>),
+    /// Gives a running job notice, after which it queues again.
+    #[n(61)]
+    Requeue {
+        #[n(0)]
+        lease: LeaseId,
+        #[n(1)]
+        by: UserName,
+        #[n(2)]
+        key: u64,
+    },
+    /// Puts an ended job, or ended jobs of one array, back in the queue, where they ask for `request`.
+    #[n(62)]
+    RequeueEnded {
+        /// In rising order.
+        #[n(0)]
+        jobs: Vec<LeaseId>,
+        #[n(1)]
+        request: Box<Request>,
+        #[n(2)]
+        by: UserName,
+        #[n(3)]
+        key: u64,
+    },
+    /// Removes the command and environment of an ended job, which can then no longer be requeued.
+    #[n(63)]
+    DropProgram(#[n(0)] LeaseId),
+    /// The time has come before which the job was not to start.
+    #[n(64)]
+    Begin(#[n(0)] LeaseId),
 }
 
 /// By what right a claim takes room from others.
@@ -424,6 +455,11 @@ pub struct Submission {
     pub indexes: Vec<u32>,
     #[n(6)]
     pub after: Vec<Dependency>,
+    /// Its jobs are paused from the start. It is never false.
+    #[n(7)]
+    pub is_held: Option<bool>,
+    #[n(8)]
+    pub begin_unix_ms: Option<u64>,
 }
 
 impl Command {
@@ -451,7 +487,11 @@ impl Command {
     pub fn weight(&self) -> usize {
         let of_slices = |slices: &[Slice]| slices.iter().map(|slice| 1 + slice.gpus.len()).sum();
         1 + match self {
-            Command::Submit { request, .. } => request.shape.models.len(),
+            Command::Submit { request, .. } => {
+                request.shape.models.len() + request.shape.listed_bytes() / 256
+            }
+            Command::UpdateJobs(update) => update.jobs.len() + update.request.shape.listed_bytes() / 256,
+            Command::RequeueEnded { jobs, request, .. } => jobs.len() + request.shape.listed_bytes() / 256,
             Command::Grant { slices, .. } => of_slices(slices),
             Command::Claim { claim, victims, .. } => of_slices(&claim.slices) + victims.len(),
             Command::PutNodes(nodes) => nodes.iter().map(|node| 1 + node.gpus.len()).sum(),
@@ -461,7 +501,9 @@ impl Command {
             Command::Gather { claim: Some(claim), .. } => of_slices(&claim.slices),
             Command::SubmitJobs(new) => {
                 let bytes: usize = new.blobs.iter().map(|blob| blob.bytes.len()).sum();
-                new.indexes.len() + new.indexes.len().max(1) * new.after.len() + bytes / 256
+                new.indexes.len()
+                    + new.indexes.len().max(1) * new.after.len()
+                    + (bytes + new.request.shape.listed_bytes()) / 256
             }
             Command::Join { node, .. } => {
                 let instances =

@@ -96,4 +96,7 @@ pub enum EventKind {
     /// Who has seen changes that the ledger lacks.
     #[n(23)]
     Halted(#[n(0)] Text),
+    /// Its owner or an admin has changed what a job asks for.
+    #[n(24)]
+    Updated,
 }

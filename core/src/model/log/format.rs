@@ -3,7 +3,7 @@
 //! A cluster has one format, which is in its ledger. Its leader uses nothing of a later one, and
 //! raises it once every member can read that. So builds of several formats can be members together.
 
-use crate::model::{CalendarState, Command, Ending, Invitation, Policy, Role};
+use crate::model::{CalendarState, Command, Ending, Invitation, Policy, Request, Role};
 
 pub type Format = u8;
 
@@ -23,6 +23,8 @@ pub const JOB_PREEMPTOR_FORMAT: Format = 6;
 pub const ROTATION_FORMAT: Format = 6;
 /// From this one on, a job can ask for notifications.
 pub const NOTIFY_FORMAT: Format = 6;
+/// From this one on, jobs can be updated and requeued, and the ledger keeps the programs of ended jobs for that.
+pub const REQUEUE_FORMAT: Format = 6;
 
 impl Command {
     /// The first format that has all of it, and what that is for people.
@@ -44,8 +46,14 @@ impl Command {
             }
             Command::Notified { .. } => (NOTIFY_FORMAT, "a notification"),
             Command::SubmitJobs(new) if new.spec.notify.is_some() => (NOTIFY_FORMAT, "a notification"),
-            Command::Submit { request, .. } if request.project.is_some() => (CHARGES_FORMAT, "a project"),
-            Command::SubmitJobs(new) if new.request.project.is_some() => (CHARGES_FORMAT, "a project"),
+            Command::UpdateJobs(_) => (REQUEUE_FORMAT, "updating a job"),
+            Command::Requeue { .. } | Command::RequeueEnded { .. } => (REQUEUE_FORMAT, "requeueing a job"),
+            Command::DropProgram(_) | Command::Begin(_) => (REQUEUE_FORMAT, "this"),
+            Command::Submit { request, .. } if let Some(flag) = later_flag(request) => (6, flag),
+            Command::SubmitJobs(new) if let Some(flag) = later_flag(&new.request) => (6, flag),
+            Command::SubmitJobs(new) if new.is_held.is_some() => (6, "--hold"),
+            Command::SubmitJobs(new) if new.begin_unix_ms.is_some() => (6, "--begin"),
+            Command::SetPolicy(policy) if let Some(key) = later_key(policy) => (6, key),
             Command::ForbidRestart(_) => (6, "forbidding a restart"),
             Command::Kill { .. } => (6, "ending a job without its grace"),
             Command::Disable { .. } | Command::Enable(_) => (6, "disabling a user"),
@@ -108,6 +116,30 @@ impl Command {
             | Command::Upgrade { .. } => (BASE_FORMAT, ""),
         }
     }
+}
+
+/// A flag that the last release does not know.
+fn later_flag(request: &Request) -> Option<&'static str> {
+    let flags = [
+        (request.shape.among.is_some(), "a list of nodes"),
+        (request.shape.excluded.is_some(), "--exclude"),
+        (request.project.is_some(), "a project"),
+        (request.nice.is_some(), "a priority below 0"),
+    ];
+    flags.into_iter().find_map(|(is_used, flag)| is_used.then_some(flag))
+}
+
+/// A key of the policy that the last release does not know.
+fn later_key(policy: &Policy) -> Option<&'static str> {
+    let queues = || policy.sharing.queues.values();
+    let keys = [
+        (queues().any(|queue| queue.nodes.is_some()), "a queue with nodes"),
+        (queues().any(|queue| queue.default_time.or(queue.max_time).is_some()), "a queue with a time limit"),
+        (policy.max_gpus.is_some() || policy.users.values().any(|user| user.max_gpus.is_some()), "max_gpus"),
+        (policy.sharing.groups.is_some(), "a policy with Unix groups"),
+        (policy.retention.is_some_and(|it| it.requeue_for.is_some()), "history.requeue_for"),
+    ];
+    keys.into_iter().find_map(|(is_used, key)| is_used.then_some(key))
 }
 
 fn has_format_4(policy: &Policy) -> bool {

@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::model::planted::Bug;
 use crate::model::{
-    CalendarState, Class, DEFAULT_QUEUE, Lease, Name, Policy, Queue, Request, UserName, limits,
+    CalendarState, Class, DEFAULT_QUEUE, Lease, Name, Node, Policy, Queue, Request, Sharing, Span, UserName,
+    limits,
 };
 
 /// The priority that counts between users: see [`Rules::priorities`]. Only a greater one preempts.
@@ -22,12 +23,15 @@ pub struct Rules {
     priority_exceptions: BTreeSet<UserName>,
     /// The deepest queue that lists each user.
     homes: BTreeMap<UserName, Name>,
+    /// For the members of groups.
+    sharing: Sharing,
     reserves: Vec<Name>,
     any_model: Name,
     pub is_fair: bool,
     pub has_guarantees: bool,
     /// Some guarantee, limit or reserve names a model.
     pub counts_models: bool,
+    pub has_queues_with_nodes: bool,
 }
 
 /// A queue, and its place in the tree.
@@ -116,7 +120,9 @@ impl Rules {
         let mut shallowest_first: Vec<_> = queue_nodes.values().rev().collect();
         shallowest_first.sort_by_key(|queue_node| queue_node.path.len());
         let homes = shallowest_first.iter().flat_map(|queue_node| {
-            queue_node.queue.members.iter().map(|user| (user.clone(), queue_node.name.clone()))
+            let members = &queue_node.queue.members;
+            let users = sharing.groups_in(members).flatten().chain(members);
+            users.map(|user| (user.clone(), queue_node.name.clone()))
         });
         let quotas = queues.values().flat_map(|queue| [&queue.guarantee, &queue.limit]);
         let mut entries =
@@ -134,6 +140,8 @@ impl Rules {
             has_guarantees: queues.values().any(|queue| !queue.guarantee.is_empty()),
             is_fair: sharing.fair_share.unwrap_or(true),
             homes: homes.collect(),
+            sharing: Sharing { groups: sharing.groups.clone(), ..Sharing::default() },
+            has_queues_with_nodes: queues.values().any(|queue| queue.nodes.is_some()),
             queues: queue_nodes,
             reserves: classes
                 .iter()
@@ -175,11 +183,11 @@ impl Rules {
     /// parent takes only those whom it lists, and the default queue only those whom no queue lists.
     pub fn is_member(&self, user: &UserName, queue_node: &QueueNode) -> bool {
         if queue_node.has_children && *queue_node.name != *DEFAULT_QUEUE {
-            return queue_node.queue.members.contains(user);
+            return self.sharing.lists(&queue_node.queue.members, user);
         }
         let listing = self.along(queue_node).rev().find(|above| !above.queue.members.is_empty());
         listing.map_or(*queue_node.name != *DEFAULT_QUEUE || !self.homes.contains_key(user), |above| {
-            above.queue.members.contains(user)
+            self.sharing.lists(&above.queue.members, user)
         })
     }
 
@@ -187,7 +195,24 @@ impl Rules {
     pub fn is_admin(&self, user: &UserName, queue_node: &QueueNode) -> bool {
         self.along(queue_node)
             .filter_map(|above| above.queue.admins.as_ref())
-            .any(|admins| admins.contains(user))
+            .any(|admins| self.sharing.lists(admins, user))
+    }
+
+    /// The queue, at or above `queue_node`, whose list of nodes lacks `node`.
+    pub fn queue_barring<'a>(&'a self, queue_node: &'a QueueNode, node: &Node) -> Option<&'a Name> {
+        let lacks_it =
+            |above: &&QueueNode| above.queue.nodes.as_ref().is_some_and(|nodes| !node.is_among(nodes));
+        self.has_queues_with_nodes.then(|| self.along(queue_node).find(lacks_it))?.map(|above| &above.name)
+    }
+
+    /// The least `max_time` at or above `queue_node`, and the queue that sets it.
+    pub fn max_time<'a>(&'a self, queue_node: &'a QueueNode) -> Option<(Span, &'a Name)> {
+        self.along(queue_node).filter_map(|above| Some((above.queue.max_time?, &above.name))).min()
+    }
+
+    /// The nearest `default_time` at or above `queue_node`.
+    pub fn default_time(&self, queue_node: &QueueNode) -> Option<Span> {
+        self.along(queue_node).rev().find_map(|above| above.queue.default_time)
     }
 
     pub fn classes(&self) -> impl Iterator<Item = (&Name, &Class)> {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use minicbor::{Decode, Encode};
 
-use crate::model::{DevicePolicy, Ppm, Priority, Sharing, Span, UserName, limits};
+use crate::model::{DevicePolicy, Outcome, Ppm, Priority, Sharing, Span, UserName, limits};
 
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub struct Policy {
@@ -35,6 +35,9 @@ pub struct Policy {
     /// Whether the priority that a user asks for passes and preempts other users' work. Absent for no.
     #[n(10)]
     pub priority_over_others: Option<bool>,
+    /// The most GPUs that one user may hold.
+    #[n(11)]
+    pub max_gpus: Option<Ppm>,
 }
 
 /// How much one user may ask of the coordinators.
@@ -69,6 +72,9 @@ pub struct Retention {
     pub max_jobs: Option<u32>,
     #[n(2)]
     pub keep_audit: Option<Span>,
+    /// How long after its end a job can be requeued.
+    #[n(3)]
+    pub requeue_for: Option<Span>,
 }
 
 impl Allowance {
@@ -107,6 +113,8 @@ pub struct UserLimits {
     pub allowance: Option<Allowance>,
     #[n(4)]
     pub priority_over_others: Option<bool>,
+    #[n(5)]
+    pub max_gpus: Option<Ppm>,
 }
 
 impl Default for Policy {
@@ -123,6 +131,7 @@ impl Default for Policy {
             allowance: None,
             retention: None,
             priority_over_others: None,
+            max_gpus: None,
         }
     }
 }
@@ -142,6 +151,16 @@ impl Policy {
 
     pub fn max_share_of(&self, user: &UserName) -> Ppm {
         self.users.get(user).and_then(|user| user.max_share).unwrap_or(self.max_share)
+    }
+
+    pub fn max_gpus_of(&self, user: &UserName) -> Option<Ppm> {
+        self.users.get(user).and_then(|user| user.max_gpus).or(self.max_gpus)
+    }
+
+    /// How long a job that has ended with `outcome` can be requeued.
+    pub fn requeue_time(&self, outcome: Outcome) -> Span {
+        let set = self.retention.and_then(|it| it.requeue_for).unwrap_or(limits::REQUEUE_FOR);
+        if outcome.is_ok() { set.min(limits::REQUEUE_SUCCEEDED_FOR) } else { set }
     }
 
     pub fn spreads(&self, user: &UserName) -> bool {

@@ -9,6 +9,9 @@ use crate::model::{MilliCpus, Name, Node, Quota, Span, UserName};
 /// Always there, at the top of the tree, for those who have no other.
 pub const DEFAULT_QUEUE: &str = "default";
 
+/// By the name that a list has for each, which starts with `@`.
+pub type Groups = BTreeMap<UserName, BTreeSet<UserName>>;
+
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub struct Sharing {
     #[n(0)]
@@ -53,6 +56,9 @@ pub struct Sharing {
     /// Among equals, those who ask for fewer GPU-hours go first.
     #[n(15)]
     pub favor_short: bool,
+    /// The members of the Unix groups that lists of users name as `@group`. The leader looks them up.
+    #[n(16)]
+    pub groups: Option<Groups>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
@@ -76,6 +82,14 @@ pub struct Queue {
     /// Of the queues below it too.
     #[n(7)]
     pub admins: Option<BTreeSet<UserName>>,
+    /// Names, or `label=value`. The work in it and below it runs only there.
+    #[n(8)]
+    pub nodes: Option<BTreeSet<Name>>,
+    /// The time limit of work that asks for none, unless a queue below it has its own.
+    #[n(9)]
+    pub default_time: Option<Span>,
+    #[n(10)]
+    pub max_time: Option<Span>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
@@ -226,8 +240,36 @@ impl Default for Sharing {
             defragment: false,
             favor_short: false,
             cpus_per_gpu: None,
+            groups: None,
             topology: ["block", "rack", "zone"].map(Name::from).into(),
         }
+    }
+}
+
+impl Sharing {
+    /// The `@group` entries in all its lists of users.
+    pub fn named_groups(&self) -> BTreeSet<&UserName> {
+        let of_queues = self.queues.values().flat_map(|queue| queue.admins.iter().chain([&queue.members]));
+        let of_classes = self.classes.values().map(|class| &class.members);
+        let of_reservations = self.reservations.values().map(|reservation| &reservation.users);
+        let lists = of_queues.chain(of_classes).chain(of_reservations);
+        lists.flatten().filter(|name| name.starts_with('@')).collect()
+    }
+
+    /// The members of the groups that `list` names.
+    pub fn groups_in<'a>(
+        &'a self,
+        list: &'a BTreeSet<UserName>,
+    ) -> impl Iterator<Item = &'a BTreeSet<UserName>> {
+        // `A` is the character after `@`.
+        let groups = list.range(UserName::from("@")..UserName::from("A"));
+        groups.filter_map(|name| self.groups.as_ref()?.get(name))
+    }
+
+    /// Whether `list` has `user`, by name or through a group.
+    pub fn lists(&self, list: &BTreeSet<UserName>, user: &UserName) -> bool {
+        list.contains(user)
+            || (self.groups.is_some() && self.groups_in(list).any(|group| group.contains(user)))
     }
 }
 
@@ -242,6 +284,9 @@ impl Default for Queue {
             budget: None,
             priority: 0,
             admins: None,
+            nodes: None,
+            default_time: None,
+            max_time: None,
         }
     }
 }
@@ -294,8 +339,8 @@ impl Reservation {
     }
 
     /// `queues` are the user's queue and those above it.
-    pub fn admits(&self, user: &UserName, queues: &[Name]) -> bool {
-        self.users.contains(user) || self.queue.as_ref().is_some_and(|queue| queues.contains(queue))
+    pub fn admits(&self, sharing: &Sharing, user: &UserName, queues: &[Name]) -> bool {
+        sharing.lists(&self.users, user) || self.queue.as_ref().is_some_and(|queue| queues.contains(queue))
     }
 }
 

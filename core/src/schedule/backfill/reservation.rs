@@ -50,7 +50,7 @@ impl BackfillReservation {
             lease: lease.clone(),
             effective_priority: candidate.effective_priority,
             own_priority: candidate.own_priority,
-            rank: candidate.effective_priority + EffectivePriority::from(aged),
+            rank: candidate.rank() + EffectivePriority::from(aged),
             is_owed: is_owed(&candidate),
             due: claim.due,
             slices: claim.slices.iter().enumerate().map(|(at, slice)| (slice.node.clone(), at)).collect(),
@@ -110,10 +110,7 @@ impl BackfillReservation {
         }
         // A claim for certain was made with this one in view, and no GPU stands idle for CPU-only work.
         let is_for_cpus = self.lease.request.shape.gpus.devices() == 0 && candidate.shape.gpus.devices() > 0;
-        if is_for_cpus
-            || !candidate.claimed().is_empty()
-            || self.yields_to(candidate, candidate.effective_priority)
-        {
+        if is_for_cpus || !candidate.claimed().is_empty() || self.yields_to(candidate, candidate.rank()) {
             return Some(Way::ByRight);
         }
         let is_restartable = candidate.shape.run_as.is_some()

@@ -51,6 +51,10 @@ fn of_job(ledger: &Ledger, lease: &Lease, job: &Job) -> Option<Reason> {
                 }
             })
         }
+        State::Queued { .. } if let (Some(begin), None) = (job.begin_unix_ms, &job.pending_termination) => {
+            let left = rounded(Span::millis(begin.saturating_sub(ledger.unix_ms())));
+            Some(format!("waiting for its begin time, in {left}"))
+        }
         State::Queued { .. } if let Some(first) = job.awaits.first() => Some(format!("waiting for {first}")),
         State::Queued { .. } if job.pending_termination.is_none() => None,
         State::Running { .. } => silent(),
@@ -128,7 +132,10 @@ pub(crate) fn of_pending(ledger: &Ledger, lease: &Lease, obstacle: &Obstacle) ->
             Obstacle::NoRoom.describe(ledger, &lease.user, &lease.request.shape)
         );
     } else if matches!(obstacle, Obstacle::NoRoom | Obstacle::Spread) {
-        text += &out_of_service(ledger, &lease.request.shape)
+        let rules = ledger.rules();
+        let with_nodes = rules.along(rules.queue_node_of(lease)).rfind(|above| above.queue.nodes.is_some());
+        text.extend(with_nodes.map(|above| format!(" on the nodes of queue {}", above.name)));
+        text += &out_of_service(&Candidate::of(ledger, lease))
             .or_else(|| set_aside(ledger, lease))
             .unwrap_or_default();
     }
@@ -157,33 +164,38 @@ fn searched<'a>(
     shape: &Shape,
 ) -> impl Iterator<Item = &'a crate::ledger::NodeState> + use<'a> {
     const MOST_SEARCHED: usize = 64;
-    let most = if shape.node.is_none() && ledger.node_count() <= MOST_SEARCHED { MOST_SEARCHED } else { 0 };
-    shape.node.as_ref().and_then(|name| ledger.node(name)).into_iter().chain(ledger.nodes("").take(most))
+    let most = if !shape.is_pinned() && ledger.node_count() <= MOST_SEARCHED { MOST_SEARCHED } else { 0 };
+    let named = shape.named_nodes().take(MOST_SEARCHED).filter_map(|name| ledger.node(name));
+    let all = named.chain(ledger.nodes("").take(most));
+    all.filter(|state| shape.allows(&state.node.name)).collect::<Vec<_>>().into_iter()
 }
 
-/// Something that might have served `shape`, and cannot.
-fn out_of_service(ledger: &Ledger, shape: &Shape) -> Option<String> {
-    searched(ledger, shape).find_map(|state| {
-        let (name, mut gpus) =
-            (&state.node.name, state.node.gpus.iter().filter(|gpu| shape.accepts(&gpu.kind)));
-        (gpus.clone().count() >= shape.gpus.devices()).then_some(())?;
-        let of_gpu = |gpu: &Gpu| match gpu.why_out() {
-            Some(why) => Some(format!("; GPU {name}/{}: {why}", gpu.index)),
-            None if gpu.terms.is_intruded || (gpu.terms.outside.0 > 0 && shape.gpus.is_share()) => {
-                Some(format!("; GPU {name}/{} has {} in use outside gpulease", gpu.index, gpu.terms.outside))
+/// Something that might have served the candidate, and cannot.
+fn out_of_service(candidate: &Candidate<'_>) -> Option<String> {
+    let shape = &candidate.shape;
+    searched(candidate.ledger, shape).filter(|state| candidate.queue_barring(&state.node).is_none()).find_map(
+        |state| {
+            let (name, mut gpus) =
+                (&state.node.name, state.node.gpus.iter().filter(|gpu| shape.accepts(&gpu.kind)));
+            (gpus.clone().count() >= shape.gpus.devices()).then_some(())?;
+            let of_gpu = |gpu: &Gpu| match gpu.why_out() {
+                Some(why) => Some(format!("; GPU {name}/{}: {why}", gpu.index)),
+                None if gpu.terms.is_intruded || (gpu.terms.outside.0 > 0 && shape.gpus.is_share()) => Some(
+                    format!("; GPU {name}/{} has {} in use outside gpulease", gpu.index, gpu.terms.outside),
+                ),
+                None => None,
+            };
+            match (&state.session, &state.out) {
+                (_, Some(why)) => Some(format!("; node {name} is {why}")),
+                (Some(session), _) if session.is_silent => Some(format!("; node {name} is silent")),
+                (Some(session), _) if let Some(problem) = &session.problem => {
+                    Some(format!("; node {name} is blocked: {problem}"))
+                }
+                _ if shape.gpus.devices() == 0 => None,
+                _ => gpus.find_map(of_gpu),
             }
-            None => None,
-        };
-        match (&state.session, &state.out) {
-            (_, Some(why)) => Some(format!("; node {name} is {why}")),
-            (Some(session), _) if session.is_silent => Some(format!("; node {name} is silent")),
-            (Some(session), _) if let Some(problem) = &session.problem => {
-                Some(format!("; node {name} is blocked: {problem}"))
-            }
-            _ if shape.gpus.devices() == 0 => None,
-            _ => gpus.find_map(of_gpu),
-        }
-    })
+        },
+    )
 }
 
 fn awaited(ledger: &Ledger, claim: &Claim) -> String {

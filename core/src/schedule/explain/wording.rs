@@ -14,6 +14,7 @@ pub fn rejection(
     user: &UserName,
 ) -> String {
     let lack = match shortage {
+        Some(Shortage::ExcludedNode) => "in its --exclude",
         Some(Shortage::OtherNode) => "another node was asked for",
         Some(Shortage::Agent) => "no agent that can run it",
         Some(Shortage::Label) => "lacks the label of --within",
@@ -27,6 +28,7 @@ pub fn rejection(
         Some(Shortage::Memory) | None => "too little memory",
     };
     match rejection {
+        Rejection::OutsideQueue(queue) => format!("not among the nodes of queue {queue}"),
         Rejection::Unsuitable => lack.into(),
         Rejection::OutOfService => "out of service".into(),
         Rejection::Busy => format!("{lack} free"),

@@ -124,8 +124,8 @@ impl ResourceIndex {
         if most == 0 {
             return Vec::new();
         }
-        if let Some(node) = &shape.node {
-            return check(node).into_iter().collect();
+        if shape.is_pinned() {
+            return shape.named_nodes().filter_map(check).take(most).collect();
         }
         let mut found: Vec<(&Key, T)> = Vec::new();
         let mut seen = BTreeSet::new();

@@ -85,6 +85,7 @@ impl<'a> Survey<'a> {
             class: None,
             is_unprivileged: None,
             project: None,
+            nice: None,
         };
         Survey { ledger, nobody: "".into(), plain_job, backfills: foresee_backfill_reservations(ledger) }
     }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use crate::model::{
-    EffectiveGpuConfig, Gpu, GpuKind, GpuNeed, Hosting, Mib, MilliCpus, Mode, Node, NodeName, Profile,
+    EffectiveGpuConfig, Gpu, GpuKind, GpuNeed, Hosting, Mib, MilliCpus, Mode, Name, Node, NodeName, Profile,
     Refusal, RefusalKind, Resources, Shape, count,
 };
 
@@ -108,12 +108,42 @@ impl Capacity {
 
     /// The nodes that could hold their part of `shape`, in service or not.
     pub fn able<'a>(&'a self, shape: &'a Shape) -> impl Iterator<Item = &'a NodeName> {
-        let is_able = |names: &&BTreeSet<NodeName>| {
-            let sample = shape.node.as_ref().map_or(names.first(), |name| names.get(name));
-            sample.is_some_and(|name| could_hold(&self.nodes[name], shape))
+        let anywhere = shape.anywhere();
+        let is_able = move |names: &&BTreeSet<NodeName>| {
+            names.first().is_some_and(|name| could_hold(&self.nodes[name], &anywhere))
         };
-        let able = self.groups.values().filter(is_able).flatten();
-        able.filter(|name| shape.node.as_ref().is_none_or(|only| only == *name))
+        self.groups.values().filter(is_able).flatten().filter(|name| shape.allows(name))
+    }
+
+    /// Refuses a request that too few of its queue's nodes could hold. `barring` names the queue that lacks a node.
+    pub fn check_queue<'a>(
+        &self,
+        shape: &Shape,
+        barring: impl Fn(&Node) -> Option<&'a Name>,
+    ) -> Result<(), Refusal> {
+        let (mut able, mut queue) = (0, None);
+        for name in self.able(shape) {
+            match barring(&self.nodes[name]) {
+                None if able + 1 == shape.nodes => return Ok(()),
+                None => able += 1,
+                lacks_it => queue = lacks_it,
+            }
+        }
+        queue.map_or(Ok(()), |queue| {
+            let nodes = if able == 0 { "none".into() } else { format!("only {able}") };
+            Err(never_fits(shape, &format!("{nodes} of the nodes of queue {queue} could hold that much")))
+        })
+    }
+
+    /// Refuses a list with a name that no node has, which is most likely mistyped.
+    pub fn check_names(&self, shape: &Shape) -> Result<(), Refusal> {
+        let mut listed = shape.among.iter().chain(&shape.excluded).flat_map(|listed| listed.iter());
+        listed.find(|name| !self.nodes.contains_key(*name)).map_or(Ok(()), |name| {
+            Err(Refusal::new(
+                RefusalKind::Invalid,
+                format!("there is no node {name}; `gpulease nodes` lists them"),
+            ))
+        })
     }
 
     pub fn check(&self, shape: &Shape) -> Result<(), Refusal> {
@@ -145,6 +175,14 @@ impl Capacity {
             Some((_, Some(node))) if could_hold(node, shape) => return self.check_within(shape),
             Some((name, Some(node))) => wrong_mode([&**node].into_iter(), shape)
                 .unwrap_or_else(|| format!("{name} has {}", node.describe())),
+            None if shape.among.is_some() || shape.excluded.is_some() => {
+                self.check_shape(&shape.anywhere())?;
+                match self.able(shape).take(shape.nodes as usize).count() {
+                    able if able == shape.nodes as usize => return self.check_within(shape),
+                    0 => "none of those nodes could hold that much".into(),
+                    able => format!("only {able} of those nodes could hold that much"),
+                }
+            }
             None => match self.samples().filter(|(node, _)| could_hold(node, shape)).map(|(_, n)| n).sum() {
                 able if able >= shape.nodes as usize => return self.check_within(shape),
                 0 => wrong_mode(self.samples().map(|(node, _)| node), shape)

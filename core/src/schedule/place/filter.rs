@@ -16,6 +16,8 @@ use crate::schedule::{Candidate, Obstacle};
 /// Why a node cannot take its part of a request now. The variants are in the order of [`FILTERS`].
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Rejection {
+    /// This queue has a list of nodes, which lacks it.
+    OutsideQueue(Name),
     /// The request would not fit even if the node were idle.
     Unsuitable,
     OutOfService,
@@ -37,7 +39,8 @@ enum Filter {
     Resources(fn(&Candidate<'_>, &NodeState, &Resources) -> Option<Rejection>),
 }
 
-const FILTERS: [Filter; 9] = [
+const FILTERS: [Filter; 10] = [
+    Filter::Node(nodes_of_queue),
     Filter::Resources(hardware),
     Filter::Node(in_service),
     Filter::Resources(free_resources),
@@ -69,7 +72,11 @@ pub fn admits(candidate: &Candidate<'_>, state: &NodeState) -> bool {
 /// The obstacle to the whole request that this node shows: the node has the resources, and a rule withholds them.
 pub fn obstacle_on(candidate: &Candidate<'_>, state: &NodeState) -> Option<Obstacle> {
     match rejection(candidate, state)? {
-        Rejection::Unsuitable | Rejection::OutOfService | Rejection::Busy | Rejection::TooManyJobs => None,
+        Rejection::OutsideQueue(_)
+        | Rejection::Unsuitable
+        | Rejection::OutOfService
+        | Rejection::Busy
+        | Rejection::TooManyJobs => None,
         Rejection::Spread => Some(Obstacle::Spread),
         // One such node says little about a gang, which may lack many.
         _ if candidate.shape.nodes > 1 => None,
@@ -78,6 +85,10 @@ pub fn obstacle_on(candidate: &Candidate<'_>, state: &NodeState) -> Option<Obsta
         Rejection::ReservedForJob(id) => Some(Obstacle::ReservedForJob(id)),
         Rejection::KeptForGpus => Some(Obstacle::KeptCpus),
     }
+}
+
+fn nodes_of_queue(candidate: &Candidate<'_>, state: &NodeState) -> Option<Rejection> {
+    candidate.queue_barring(&state.node).cloned().map(Rejection::OutsideQueue)
 }
 
 fn hardware(candidate: &Candidate<'_>, state: &NodeState, free: &Resources) -> Option<Rejection> {
@@ -146,6 +157,7 @@ fn resources_set_aside(candidate: &Candidate<'_>, state: &NodeState, free: &Reso
 /// What a node that is [`Rejection::Unsuitable`] or [`Rejection::Busy`] lacks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Shortage {
+    ExcludedNode,
     OtherNode,
     Agent,
     Label,
@@ -168,13 +180,14 @@ pub fn shortage(candidate: &Candidate<'_>, state: &NodeState, rejection: &Reject
     };
     let cpus = shape.least_on(node).cpus;
     let gpus_and_cpus =
-        Shape { node: None, run_as: None, cpus, memory: Mib(0), takes_defaults: None, ..shape.clone() };
+        Shape { run_as: None, cpus, memory: Mib(0), takes_defaults: None, ..shape.anywhere() };
     let gpus = Shape { cpus: MilliCpus(0), ..gpus_and_cpus.clone() };
     let has_kind = node.gpus.iter().any(|gpu| shape.accepts(&gpu.kind));
     let lacks_gpus = !room.can_fit(node, &gpus);
     let is_gpu_out = node.gpus.iter().any(|gpu| !gpu.is_in_service());
     let causes = [
-        (Shortage::OtherNode, shape.node.as_ref().is_some_and(|name| *name != node.name)),
+        (Shortage::ExcludedNode, shape.excluded.as_ref().is_some_and(|listed| listed.contains(&node.name))),
+        (Shortage::OtherNode, !shape.allows(&node.name)),
         (Shortage::Agent, !node.hosting().serves(shape.run_as.as_ref())),
         (Shortage::Label, shape.within.as_ref().is_some_and(|key| !node.labels.contains_key(key))),
         (Shortage::GpuKind, shape.gpus != GpuNeed::None && !has_kind),

@@ -126,7 +126,8 @@ fn smaller(request: &Request) -> Vec<Vec<Change>> {
             .map(|n| with(format!("--memory {n}GiB"), Shape { memory: Mib(n << 10), ..shape.clone() }))
             .collect(),
         without("--model", Shape { models: Vec::new(), ..shape.clone() }),
-        without("--node", Shape { node: None, ..shape.clone() }),
+        without("--node", Shape { node: None, among: None, ..shape.clone() }),
+        without("--exclude", Shape { excluded: None, ..shape.clone() }),
         without("--within", Shape { within: None, ..shape.clone() }),
         without("its bounds on GPU memory and capability", any_gpu),
         Vec::from_iter(

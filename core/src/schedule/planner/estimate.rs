@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::sync::Arc;
 
-use crate::model::{Lease, LeaseId, Ppm, Resources, Slice, Span, Time};
+use crate::model::{Lease, LeaseId, Ppm, Slice, Span, Time};
 use crate::schedule::backfill::reservation;
 use crate::schedule::preempt::rules::{Ground, Preemptor};
 use crate::schedule::quota::caps::Ceiling;
@@ -71,11 +71,9 @@ impl Planner {
         (count <= MOST_AHEAD).then_some(())?;
         let obstacle = self.obstacle_of(lease, &lease.request).err();
         let (ledger, rules, shape) = (&self.ledger, self.ledger.rules(), &lease.request.shape);
-        let able: Vec<_> = ledger
-            .nodes("")
-            .filter(|it| it.is_open() && Resources::of(&it.node).can_fit(&it.node, shape))
-            .collect();
         let candidate = Candidate { ignores_quotas: true, ..Candidate::of(ledger, lease) };
+        let able: Vec<_> =
+            ledger.nodes("").filter(|it| it.is_open() && candidate.could_use(&it.node)).collect();
         let soonest = reservation::plan(&candidate, &able, &[]).map(|claim| claim.due);
 
         let alarm = Cell::new(Time::NEVER);

@@ -7,6 +7,7 @@
 mod changes;
 mod disabled;
 mod estimate;
+mod extension;
 mod health;
 mod pass;
 pub mod preview;
@@ -198,6 +199,10 @@ impl Planner {
             | Command::EvictForReservation { .. } => true,
             Command::PutNodes(_) | Command::SetPolicy(_) | Command::SetCalendar(_) => true,
             Command::UpdateDependent(_) | Command::Kill { .. } | Command::Enable(_) => true,
+            Command::UpdateJobs(_)
+            | Command::Begin(_)
+            | Command::Requeue { .. }
+            | Command::RequeueEnded { .. } => true,
             Command::Evict { .. } | Command::GiveUp(_) | Command::Pause { .. } | Command::Resume { .. } => {
                 true
             }
@@ -235,6 +240,7 @@ impl Planner {
             | Command::Gather { .. }
             | Command::Checkpointed { .. }
             | Command::ForbidRestart(_)
+            | Command::DropProgram(_)
             | Command::Heartbeat(_)
             | Command::AddCredential { .. }
             | Command::Issue { .. }
@@ -278,7 +284,16 @@ impl Planner {
     /// Refuses a request that could not be granted even if nobody else held anything.
     pub fn check_possible(&self, user: &UserName, request: &Request) -> Result<(), Refusal> {
         self.capacity.check(&request.shape)?;
-        caps::check_possible(&Candidate::new(&self.ledger, user, request, None))
+        let candidate = Candidate::new(&self.ledger, user, request, None);
+        if self.ledger.rules().has_queues_with_nodes {
+            self.capacity.check_queue(&request.shape, |node| candidate.queue_barring(node))?;
+        }
+        caps::check_possible(&candidate)
+    }
+
+    /// Refuses a request that lists a node which the cluster does not have.
+    pub fn check_node_names(&self, request: &Request) -> Result<(), Refusal> {
+        self.capacity.check_names(&request.shape)
     }
 
     /// Whether every pending job has been tried against the present state.

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use crate::model::{
-    Command, EffectivePriority, GpuNeed, Gpus, GrantOrigin, Lease, LeaseId, Mib, MilliCpus, Ppm, Request,
-    Shape, Slice, Time, UserName,
+    Command, EffectivePriority, GpuNeed, Gpus, GrantOrigin, Lease, LeaseId, Mib, MilliCpus, Name, Ppm,
+    Request, Shape, Slice, Time, UserName,
 };
 use crate::schedule::place::free_slices::{self, Placement};
 use crate::schedule::preempt::search;
@@ -26,8 +26,8 @@ pub struct Pass {
     agenda: Agenda,
     /// Those that found no room. They start to gather when someone behind them is about to get some.
     pub passed_over: BTreeSet<QueuePosition>,
-    /// How many of those want each kind of hardware.
-    wanting: BTreeMap<Shape, usize>,
+    /// How many of those want each kind of hardware, in each queue that has nodes of its own.
+    wanting: BTreeMap<(Shape, Option<Name>), usize>,
     /// The first that waits under each quota, and its GPUs. Those behind it must leave it that much.
     first_under: BTreeMap<Ceiling, (QueuePosition, Gpus)>,
     /// Of all that it began with.
@@ -214,7 +214,11 @@ impl Planner {
             // Shares of all sizes count as one kind. They may need other GPUs than whole requests do.
             let gpus = if shape.gpus.is_share() { GpuNeed::Fraction(Ppm::WHOLE) } else { shape.gpus };
             let hardware = Shape { nodes: 0, gpus, cpus: MilliCpus(0), memory: Mib(0), ..shape.clone() };
-            let wanting = self.pass.wanting.entry(hardware).or_default();
+            let rules = self.ledger.rules();
+            let with_nodes =
+                rules.along(rules.queue_node_of(lease)).rfind(|above| above.queue.nodes.is_some());
+            let wanting =
+                self.pass.wanting.entry((hardware, with_nodes.map(|above| above.name.clone()))).or_default();
             *wanting += 1;
             if *wanting <= self.ledger.policy().sharing.gather_depth as usize + SPARE_RESERVATIONS {
                 self.pass.passed_over.insert(place);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::pass::Stage;
 use crate::ledger::NodeState;
-use crate::model::{Claim, Command, Lease, LeaseId, Resources, Slice, Time};
+use crate::model::{Claim, Command, Lease, LeaseId, Slice, Time};
 use crate::schedule::backfill::reservation::{self, BackfillReservation, SPARE_NODES, Way};
 use crate::schedule::queue::order::{QueuePosition, aged};
 use crate::schedule::quota::caps;
@@ -81,6 +81,7 @@ impl Planner {
                 continue;
             };
             let shape = &lease.request.shape;
+            let candidate = Candidate::of(&self.ledger, &lease);
             let is_at_stake = |slice: &Slice| {
                 let competes = if slice.gpus.is_empty() {
                     shape.cpus.0 + shape.memory.0 > 0 || shape.takes_defaults.is_some()
@@ -88,10 +89,7 @@ impl Planner {
                     shape.gpus.devices() > 0
                 };
                 competes
-                    && self
-                        .ledger
-                        .node(&slice.node)
-                        .is_some_and(|it| Resources::of(&it.node).can_fit(&it.node, shape))
+                    && self.ledger.node(&slice.node).is_some_and(|state| candidate.could_use(&state.node))
             };
             if slices.iter().any(is_at_stake) {
                 self.pass.passed_over.remove(&first);
@@ -125,9 +123,8 @@ impl Planner {
 
         let mut seen = BTreeSet::new();
         let all = near.iter().filter_map(|slice| ledger.node(&slice.node)).chain(ledger.nodes(""));
-        let is_able = |state: &&NodeState| {
-            Resources::of(&state.node).can_fit(&state.node, shape) && seen.insert(state.node.name.clone())
-        };
+        let is_able =
+            |state: &&NodeState| candidate.could_use(&state.node) && seen.insert(state.node.name.clone());
         let most = if shape.within.is_some() { usize::MAX } else { shape.nodes as usize + SPARE_NODES };
         let nodes: Vec<_> = all.filter(is_able).take(most).collect();
         self.spent += 1 + nodes.len() / 16;

@@ -1,4 +1,4 @@
-//! What time alone brings about: calendar states, reservations, the deadlines of drains and the end of a minimum run.
+//! What time alone brings about: calendar states, reservations, the deadlines of drains, begin times, the expiry of ended jobs' programs and the end of a minimum run.
 
 use super::pass::Stage;
 use crate::model::{Cause, Command, Lease, Span, Time, Unit};
@@ -40,6 +40,7 @@ impl Planner {
             }
         }
         self.follow_drains();
+        self.follow_job_dates();
         self.end_disabled_work();
         if self.alarm.get() <= self.ledger.now() {
             self.alarm.set(Time::NEVER);
@@ -48,6 +49,26 @@ impl Planner {
         if self.pass.stage == Stage::Done && std::mem::take(&mut self.pass.again) {
             self.pass.stage = Stage::Due;
         }
+    }
+
+    /// The next command that a job's date on the wall clock brings, and that date.
+    pub fn next_job_date(&self) -> Option<(u64, Command)> {
+        let begin = self.ledger.next_begin().map(|(unix_ms, id)| (unix_ms, Command::Begin(id)));
+        let drop =
+            self.ledger.next_program_to_drop().map(|(unix_ms, id)| (unix_ms, Command::DropProgram(id)));
+        begin
+            .into_iter()
+            .chain(drop)
+            .min_by_key(|(unix_ms, _)| *unix_ms)
+            .filter(|_| self.ledger.halt().is_none())
+    }
+
+    fn follow_job_dates(&mut self) {
+        while self.has_budget()
+            && let Some((_, command)) =
+                self.next_job_date().filter(|(date, _)| *date <= self.ledger.unix_ms())
+            && self.decide(command)
+        {}
     }
 
     /// Gives notice to those who would otherwise still be on a node at the deadline of its drain.

@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use crate::model::{Lease, Reason, Request, Resources, Time, Why};
+use crate::model::{Lease, Reason, Request, Time, Why};
 use crate::schedule::explain::{reason, wording};
 use crate::schedule::place::filter;
 use crate::schedule::place::free_slices::place;
@@ -75,9 +75,7 @@ impl Planner {
             owed: guarantee::owed(&candidate),
             ..Preemptor::new(&candidate, Ground::Usual, &alarm)
         };
-        let able = ledger
-            .nodes("")
-            .filter(|state| Resources::of(&state.node).can_fit(&state.node, &candidate.shape));
+        let able = ledger.nodes("").filter(|state| candidate.could_use(&state.node));
         let running = able.flat_map(|state| ledger.holders(state)).filter(|other| other.is_running());
         let shielded = running.filter_map(|other| match preemptor.judge(other) {
             Ruling::Shielded(right, shield) => Some((other, right, shield)),

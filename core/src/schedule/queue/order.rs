@@ -131,7 +131,7 @@ impl QueueOrder {
             candidate.request.class.is_some() && caps::is_within_reserve(candidate, &candidate.gpus());
         QueuePosition {
             owed: Reverse((in_reserve, guarantee::owed(candidate))),
-            rank: Reverse(candidate.effective_priority + EffectivePriority::from(aged)),
+            rank: Reverse(candidate.rank() + EffectivePriority::from(aged)),
             loads,
             turn: id,
             own_priority: Reverse(candidate.own_priority),

@@ -8,10 +8,11 @@ use crate::model::{
 };
 use crate::schedule::{Candidate, Obstacle};
 
-/// The most GPUs that `user` may hold or claim, if the policy limits them.
-fn max_share(ledger: &Ledger, user: &UserName) -> Option<Ppm> {
+/// The most GPUs that `user` may hold or claim, if the policy limits them, and the key that does.
+fn most_for_user(ledger: &Ledger, user: &UserName) -> Option<(Ppm, &'static str)> {
     let share = ledger.policy().max_share_of(user);
-    (share < Ppm::WHOLE).then(|| Ppm(share.0 * ledger.gpu_count() as u64))
+    let by_share = (share < Ppm::WHOLE).then(|| (Ppm(share.0 * ledger.gpu_count() as u64), "max_share"));
+    by_share.into_iter().chain(ledger.policy().max_gpus_of(user).map(|most| (most, "max_gpus"))).min()
 }
 
 /// Whether the candidate may have `more` GPUs now.
@@ -29,10 +30,10 @@ pub fn check_without(
         return Ok(());
     }
     let ledger = candidate.ledger;
-    if let Some(limit) = max_share(ledger, candidate.user) {
+    if let Some((limit, key)) = most_for_user(ledger, candidate.user) {
         let used = Ppm(ledger.usage(candidate.user).0 - Slice::total_gpus(candidate.claimed()).0);
         if used.0 + more.total().0 > limit.0 {
-            return Err(Obstacle::Share { used, limit });
+            return Err(Obstacle::Share { used, limit, key });
         }
     }
     for queue_node in ledger.rules().along(candidate.queue_node) {
@@ -45,6 +46,20 @@ pub fn check_without(
         && candidate.claimed().is_empty()
         && !is_within_reserve(candidate, more)
         && guarantee::is_endangered(candidate, more)
+    {
+        true => Err(Obstacle::Pinned { queue: candidate.queue_node.name.clone() }),
+        false => Ok(()),
+    }
+}
+
+/// Whether the queues of `candidate` that are not `already` counting its `gpus` may have them now.
+pub fn check_move(candidate: &Candidate<'_>, gpus: &Gpus, already: &QueueNode) -> Result<(), Obstacle> {
+    let (ledger, rules) = (candidate.ledger, candidate.ledger.rules());
+    for queue_node in rules.along(candidate.queue_node).filter(|it| !already.path.contains(&it.name)) {
+        check_budget(ledger, queue_node)?;
+        check_limit(candidate, queue_node, gpus, None)?;
+    }
+    match rules.has_guarantees && !rules.is_preemptible(candidate.request) && guarantee::owed(candidate) == 0
     {
         true => Err(Obstacle::Pinned { queue: candidate.queue_node.name.clone() }),
         false => Ok(()),
@@ -228,8 +243,8 @@ pub fn check_possible(candidate: &Candidate<'_>) -> Result<(), Refusal> {
             format!("{} can never be granted: {why}", count(asked, "GPU")),
         ))
     };
-    if let Some(limit) = max_share(ledger, user).filter(|&limit| asked > limit) {
-        return never(format!("max_share lets {user} hold {limit} of the pool's {}", ledger.gpu_count()));
+    if let Some((limit, key)) = most_for_user(ledger, user).filter(|&(limit, _)| asked > limit) {
+        return never(format!("{key} lets {user} hold {limit} of the pool's {}", ledger.gpu_count()));
     }
     let sharing = &ledger.policy().sharing;
     let too_small = |way: &Candidate<'_>| {

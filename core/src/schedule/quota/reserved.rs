@@ -23,7 +23,11 @@ pub fn barring_after<'a>(candidate: &Candidate<'a>, node: &Node, delay: Span) ->
         let is_gone = candidate.longest().is_some_and(|it| it <= left)
             || candidate.shortest().is_some_and(|it| it < left);
         !is_gone
-            && !reservation.admits(candidate.user, &candidate.queue_node.path)
+            && !reservation.admits(
+                &candidate.ledger.policy().sharing,
+                candidate.user,
+                &candidate.queue_node.path,
+            )
             && reservation.covers(node)
     });
     found.map(|(name, ..)| name)
@@ -36,7 +40,11 @@ pub fn notice_in<'a>(ledger: &'a Ledger, lease: &Lease) -> Option<(Span, &'a Nam
         lease.is_running()
             && ledger.rules().is_preemptible(&lease.request)
             && lease.ends_by() > ledger.now() + starts_in
-            && !reservation.admits(&lease.user, &ledger.rules().queue_node_of(lease).path)
+            && !reservation.admits(
+                &ledger.policy().sharing,
+                &lease.user,
+                &ledger.rules().queue_node_of(lease).path,
+            )
             && nodes().any(|state| reservation.covers(&state.node))
     });
     in_the_way.map(|(name, _, starts_in)| (Span(starts_in.0.saturating_sub(lease.grace.0)), name)).min()

@@ -53,7 +53,7 @@ impl Demand {
             self.classes.retain(|_, class| class.count > 0);
         }
         // It is GPUs that must not be stranded, and a request for one node says nothing of the others.
-        if matches!(shape.gpus, GpuNeed::None | GpuNeed::Mig(_)) || shape.node.is_some() {
+        if matches!(shape.gpus, GpuNeed::None | GpuNeed::Mig(_)) || shape.is_pinned() {
             return;
         }
         let key = Shape {

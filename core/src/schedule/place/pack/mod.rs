@@ -164,7 +164,7 @@ impl Free {
     ) -> Option<Slice> {
         let tightest = self.index.search(shape, 1, &mut fit).pop()?;
         let is_plain = matches!(shape.gpus, GpuNeed::Whole(_)) && self.demand.classes().len() < 2;
-        if shape.node.is_some() || is_plain || matches!(shape.gpus, GpuNeed::Mig(_)) {
+        if shape.is_pinned() || is_plain || matches!(shape.gpus, GpuNeed::Mig(_)) {
             return tightest.slice(shape);
         }
         let mut names = vec![&tightest.node.name];

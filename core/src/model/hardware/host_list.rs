@@ -26,6 +26,37 @@ pub fn expand(field: &str, list: &str, most: usize) -> Result<Vec<String>, Inval
     Ok(names)
 }
 
+/// `names` as one list that [`expand`] reads back in the same order. Neighbours that differ only in their last
+/// number share one pair of brackets.
+pub fn compress<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
+    let split = |name: &'a str| {
+        let (stem, digits) = name.split_at(name.trim_end_matches(|c: char| c.is_ascii_digit()).len());
+        (stem, digits, digits.parse::<u64>().ok())
+    };
+    let names: Vec<_> = names.into_iter().map(split).collect();
+    let alike = names.chunk_by(|a, b| a.0 == b.0 && a.2.is_some() && b.2.is_some());
+    let patterns = alike.map(|group| match group {
+        [(stem, digits, _)] => format!("{stem}{digits}"),
+        _ => {
+            let follows = |a: &(_, &str, Option<u64>), b: &(_, &str, _)| {
+                let next = a.2.and_then(|number| number.checked_add(1));
+                next.is_some_and(|next| format!("{next:0width$}", width = a.1.len()) == b.1)
+            };
+            let ranges = group.chunk_by(follows).map(|run| match run {
+                [first, .., last] => format!("{}-{}", first.1, last.1),
+                _ => run[0].1.to_string(),
+            });
+            format!("{}[{}]", group[0].0, ranges.collect::<Vec<_>>().join(","))
+        }
+    });
+    patterns.collect::<Vec<_>>().join(",")
+}
+
+/// Like [`expand`], where text without a comma or a bracket is always one name.
+pub fn name_or_list(field: &str, text: &str, most: usize) -> Result<Vec<String>, Invalid> {
+    if text.contains([',', '[']) { expand(field, text, most) } else { Ok(vec![text.into()]) }
+}
+
 fn names_in(pattern: &str, most: usize) -> Result<Vec<String>, String> {
     if is_other_range(pattern) {
         return Err(format!("looks like several nodes; {EXAMPLE}"));
@@ -93,4 +124,12 @@ fn is_other_range(pattern: &str) -> bool {
         && (pattern.contains(['{', '…'])
             || pattern.contains("..")
             || ["-", "–", " to ", " ", ";"].into_iter().any(joins_two_alike))
+}
+
+#[test]
+fn a_compressed_list_expands_to_the_same_names() {
+    for list in ["n[01-03,07],big", "n[8-11]", "n[08-10],m1", "n[9,010]", "a,b", "r1n[1-2],r2n1", "n[2,1]"] {
+        let names = expand("nodes", list, 100).unwrap();
+        assert_eq!(compress(names.iter().map(String::as_str)), list);
+    }
 }

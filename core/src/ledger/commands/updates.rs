@@ -1,0 +1,170 @@
+//! The commands that change what a job asks for, and that run it again.
+
+use std::sync::Arc;
+
+use super::leases::require;
+use crate::ledger::ranges::request_in_range;
+use crate::ledger::{Effects, Ledger, Violation};
+use crate::model::{
+    Cause, EventKind, Job, JobSpec, JobUpdate, Lease, LeaseId, Leases, Progress, Request, Shared, Span,
+    State, Time, UserName,
+};
+
+fn check_list(jobs: &[LeaseId], request: &Request) -> Result<(), Violation> {
+    let first = jobs.first().copied().unwrap_or_default();
+    require(!jobs.is_empty() && jobs.is_sorted_by(|a, b| a < b), first, "is in a list that is out of order")?;
+    require(request_in_range(request), first, "asks for an amount out of range")
+}
+
+fn array_of(lease: &Lease) -> Option<Leases> {
+    lease.job.as_ref()?.array.map(|(array, _)| array)
+}
+
+/// Whether resources that were set aside for `before` are still rightly so for `after`.
+fn keeps_claim(before: &Lease, after: &Lease) -> bool {
+    let (old, new) = (&before.request, &after.request);
+    let is_longer = old.time_limit.is_some_and(|old| new.time_limit.is_none_or(|new| new > old));
+    let is_lower =
+        new.priority < old.priority || new.nice > old.nice || new.is_unprivileged > old.is_unprivileged;
+    // A firm claim may lie within another job's backfill reservation, on the strength of its time limit.
+    after.wants_resources()
+        && (&old.shape, &old.queue) == (&new.shape, &new.queue)
+        && !is_lower
+        && !(is_longer && before.claim().is_some())
+}
+
+impl Ledger {
+    pub(crate) fn update_jobs(&mut self, update: &JobUpdate, effects: &mut Effects) -> Result<(), Violation> {
+        check_list(&update.jobs, &update.request)?;
+        let checked = update.jobs.iter().map(|&id| {
+            let lease = self.live_lease(id)?;
+            let shape = &lease.request.shape;
+            require(
+                lease.job.is_some() && shape.run_as == update.request.shape.run_as,
+                id,
+                "is not that job",
+            )?;
+            let stays = *shape == update.request.shape && update.begin_unix_ms.is_none();
+            require(lease.is_queued() || stays, id, "cannot change what it holds").map(|()| lease)
+        });
+        let leases = checked.collect::<Result<Vec<_>, _>>()?;
+
+        let request = Shared::new(update.request.clone());
+        let mut last_spec: Option<Shared<JobSpec>> = None;
+        for before in leases {
+            let mut after = Lease::clone(&before);
+            let new_queue = self.rules.queue_of(&before.user, request.queue.as_ref());
+            let moves = before.held().is_some() && new_queue.name != self.rules.queue_node_of(&before).name;
+            if moves {
+                self.record_use_so_far(&mut after, &self.rules, effects);
+            }
+            after.request = request.clone();
+            if moves {
+                [&*before, &after].into_iter().for_each(|lease| self.read_meters_of(lease));
+            }
+            let job = after.job.as_mut().expect("checked to be a job");
+            if job.spec.throttle != update.throttle {
+                let spec = JobSpec { throttle: update.throttle, ..JobSpec::clone(&job.spec) };
+                job.spec = last_spec.filter(|last| **last == spec).unwrap_or_else(|| Shared::new(spec));
+                last_spec = Some(job.spec.clone());
+            }
+            if std::mem::replace(&mut job.begin_unix_ms, update.begin_unix_ms).is_some() {
+                job.queued = self.now();
+            }
+            if !keeps_claim(&before, &after)
+                && let State::Queued { claim, .. } = &mut after.state
+            {
+                *claim = None;
+            }
+            self.store(Some(before), after, Some(EventKind::Updated), effects);
+        }
+        Ok(())
+    }
+
+    /// The job ages in the queue only from now on.
+    pub(crate) fn begin(&mut self, id: LeaseId, effects: &mut Effects) -> Result<(), Violation> {
+        let (lease, now) = (self.live_lease(id)?, self.now());
+        let begin = lease.job.as_ref().and_then(|job| job.begin_unix_ms);
+        require(begin.is_some_and(|begin| begin <= self.unix_ms()), id, "has no begin time that has come")?;
+        self.rewrite(lease, |job| (job.begin_unix_ms, job.queued) = (None, now), effects);
+        Ok(())
+    }
+
+    /// The job that waits for the earliest wall time, and that time.
+    pub fn next_begin(&self) -> Option<(u64, LeaseId)> {
+        self.index.begins.get_min().copied()
+    }
+
+    pub(crate) fn requeue(
+        &mut self,
+        id: LeaseId,
+        by: &UserName,
+        key: u64,
+        effects: &mut Effects,
+    ) -> Result<(), Violation> {
+        let lease = self.live_lease(id)?;
+        require(lease.job.is_some() && lease.is_running(), id, "is not a job that runs")?;
+        let lease = self.rewrite(lease, |job| job.requeue_key = Some(key), effects);
+        self.give_notice(lease, Cause::RequeuedBy(by.clone()), effects);
+        Ok(())
+    }
+
+    /// The history has what each job has used so far, so its next row there starts from nothing.
+    pub(crate) fn requeue_ended(
+        &mut self,
+        jobs: &[LeaseId],
+        request: &Request,
+        by: &UserName,
+        key: u64,
+        effects: &mut Effects,
+    ) -> Result<(), Violation> {
+        check_list(jobs, request)?;
+        let (mut ended, mut renewed) = (Vec::<Arc<Lease>>::new(), Vec::new());
+        for &id in jobs {
+            let lease = self.ended.get(&id).ok_or(Violation::Lease(id, "has not ended"))?;
+            let job = lease.job.as_deref().filter(|job| job.requeue_until_unix_ms.is_some());
+            let job = job.ok_or(Violation::Lease(id, "has no program that is kept"))?;
+            let is_alike = ended
+                .first()
+                .is_none_or(|first| first.user == lease.user && array_of(first) == array_of(lease));
+            require(is_alike && lease.request.shape.run_as == request.shape.run_as, id, "is not that job")?;
+            require(!self.has_dependents_to_update(lease), id, "has dependents that have yet to be updated")?;
+            renewed.push(Job {
+                awaits: self.dependencies_to_requeue(id, job)?,
+                pending_termination: None,
+                retries_used: 0,
+                queued: self.now(),
+                waited: Span(0),
+                progress: Progress::default(),
+                pause: None,
+                faults: 0,
+                charges: None,
+                is_last_attempt: None,
+                used: None,
+                continuations_used: None,
+                requeue_until_unix_ms: None,
+                requeue_key: Some(key),
+                ..job.clone()
+            });
+            ended.push(lease.clone());
+        }
+
+        // The live jobs take over the programs before the ended ones let go of them.
+        renewed.iter().for_each(|job| self.count_blobs(&ended[0].user, &job.spec, 1));
+        self.forget_ended(&ended);
+        let request = Shared::new(request.clone());
+        let event = EventKind::Requeued(Cause::RequeuedBy(by.clone()).to_string().as_str().into());
+        for (lease, job) in ended.iter().zip(renewed) {
+            let state = State::Queued { expires: Time::NEVER, claim: None };
+            let lease = Lease {
+                request: request.clone(),
+                job: Some(Box::new(job)),
+                ran: None,
+                ..lease.with_state(state)
+            };
+            self.store(None, lease, Some(event.clone()), effects);
+        }
+        self.recount_array_report(&ended[0]);
+        Ok(())
+    }
+}
