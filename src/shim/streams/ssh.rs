@@ -35,20 +35,20 @@ AcceptEnv LANG LC_*
 Subsystem sftp gpulease-sftp
 ";
 
-/// The end of the script, after `in_job` has been defined.
+/// The end of the script, after `in_job` has been defined. Its variables must not replace the job's.
 const SESSION: &str = r#"
-find_sftp='for dir in lib/openssh libexec/openssh lib/ssh libexec/ssh libexec; do
+gpulease_find_sftp='for dir in lib/openssh libexec/openssh lib/ssh libexec/ssh libexec; do
     [ -x /usr/$dir/sftp-server ] && echo /usr/$dir/sftp-server && exit
 done; exit 1'
-shell='"$(command -v "$SHELL" || command -v bash || echo sh)"'
+gpulease_shell='"$(command -v "$SHELL" || command -v bash || echo sh)"'
 case ${SSH_ORIGINAL_COMMAND-} in
-'') in_job /bin/sh -c "exec $shell";;
+'') in_job /bin/sh -c "exec $gpulease_shell";;
 gpulease-sftp | 'gpulease-sftp ')
-    server=$(in_job /bin/sh -c "$find_sftp" < /dev/null) && in_job "$server"
-    server=$(/bin/sh -c "$find_sftp") && exec "$server"
+    gpulease_server=$(in_job /bin/sh -c "$gpulease_find_sftp" < /dev/null) && in_job "$gpulease_server"
+    gpulease_server=$(/bin/sh -c "$gpulease_find_sftp") && exec "$gpulease_server"
     echo "gpulease: the job's node has no sftp-server; use scp -O or rsync" >&2
     exit 127;;
-*) in_job /bin/sh -c "exec $shell -c \"\$0\"" "$SSH_ORIGINAL_COMMAND";;
+*) in_job /bin/sh -c "exec $gpulease_shell -c \"\$0\"" "$SSH_ORIGINAL_COMMAND";;
 esac
 "#;
 

@@ -162,7 +162,7 @@ fn a_connection_ends_when_the_job_is_frozen_and_new_ones_reach_it_after_the_thaw
     let site = Site::new(Cluster::bare());
     let agent = site.cluster.agent("n", "--simulate 1xT4");
     let id = site.start_echo_server("--ttl 4s");
-    let (_forward, local) = site.forward(&format!("{id} 0:{}", site.echo_port("1.0")));
+    let (forward, local) = site.forward(&format!("{id} 0:{}", site.echo_port("1.0")));
     let socket = open(local[0]);
 
     // With the only coordinator stopped, nothing but the node can end the stream.
@@ -173,6 +173,7 @@ fn a_connection_ends_when_the_job_is_frozen_and_new_ones_reach_it_after_the_thaw
     });
     site.cluster.signal(1, Signal::SIGCONT);
     await_reset(socket);
+    await_note(&forward, "the job is frozen");
     let socket = open(local[0]);
 
     drop(agent);

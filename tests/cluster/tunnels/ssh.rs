@@ -18,6 +18,16 @@ pub fn has_openssh() -> bool {
     has_all
 }
 
+fn sshd_can_make_terminals() -> bool {
+    let mounts = fs::read_to_string("/proc/self/mounts").unwrap();
+    let can = nix::unistd::Uid::effective().is_root()
+        || mounts.lines().any(|line| line.contains(" /dev/pts ") && line.contains("gid="));
+    if !can {
+        skip("its terminal needs root, or /dev/pts mounted with gid=5");
+    }
+    can
+}
+
 impl Site {
     fn ssh(&self, words: &str, script: &str) -> Command {
         let mut command = self.command(&format!("ssh --timeout 60s {words}"));
@@ -56,10 +66,14 @@ fn ssh_lands_in_the_jobs_account_cgroup_variables_and_directory_without_a_word()
     assert_eq!((inside.stdout, inside.stderr), (site.cluster.read("facts-1"), String::new()));
     assert!(!site.cluster.file("made").exists());
 
-    let on_terminal = site
-        .with_ssh_config("echo 'tty; echo rank=$GPULEASE_NODE_RANK; exit' | ssh -F config -tt gpulease-1.1")
-        .run();
-    on_terminal.exits(0).says("/dev/pts/").says("rank=1");
+    if sshd_can_make_terminals() {
+        let on_terminal = site
+            .with_ssh_config(
+                "echo 'tty; echo rank=$GPULEASE_NODE_RANK; exit' | ssh -F config -tt gpulease-1.1",
+            )
+            .run();
+        on_terminal.exits(0).says("/dev/pts/").says("rank=1");
+    }
 
     site.ssh("1 --config other.toml", "true").run().exits(1).says("only its owner and admins");
     site.with_ssh_config("ssh -F config other@gpulease-1 true").run().exits(255).says("job 1 runs as");
@@ -130,8 +144,10 @@ fn a_session_enters_the_jobs_container() {
     let _agent = site.cluster.start_agent("n", agent);
     site.start("--image any", &["true"]);
     site.ssh("1", "echo $ENTERED").run().exits(0).says("exec --interactive gpulease-");
-    let on_terminal = site.with_ssh_config("ssh -F config -tt gpulease-1 'echo $ENTERED'").run();
-    on_terminal.exits(0).says("exec --interactive --tty gpulease-");
+    if sshd_can_make_terminals() {
+        let on_terminal = site.with_ssh_config("ssh -F config -tt gpulease-1 'echo $ENTERED'").run();
+        on_terminal.exits(0).says("exec --interactive --tty gpulease-");
+    }
 }
 
 #[test]
