@@ -34,7 +34,7 @@ const ALLOWED: &[(&str, &[&str])] = &[
     ("bench", &["model", "wire", "input", "config", "client"]),
     ("process", &["model", "client"]),
     ("device", &["model", "input", "config", "process"]),
-    ("shim", &["model", "config", "client", "device", "process"]),
+    ("shim", &["model", "input", "config", "client", "device", "process"]),
     ("agent", &["model", "wire", "input", "config", "client", "device", "shim", "process"]),
     ("local", &["model", "wire", "input", "config", "raft", "client", "agent"]),
 ];
