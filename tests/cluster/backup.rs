@@ -69,6 +69,7 @@ fn a_restored_cluster_doubles_no_job_and_shuts_out_the_old_one() {
     let _late = site.agent("late", &format!("--join {}", site.token("invite")));
     site.await_agent("late");
     site.run("history").says("true");
+    site.run("usage --by user --since 1h").exits(1).says("TOTAL").says("went back to an earlier state");
     // Agents and commands have shown the receipts of the old cluster, and that has halted nothing.
     assert!(site.json("status")["halt"].is_null());
     site.run("audit --config c101/client.toml").says("cluster restore").says("cluster backup");

@@ -106,6 +106,7 @@ fn use_is_split_at_the_end_of_a_month_in_the_policys_time_zone_and_agrees_with_t
     until("the history has dropped the jobs", || cluster.json("history") == json!([]));
     assert_near(total(&bill("--by project")), all);
 
+    cluster.run("usage --by day --queue taem").exits(1).says("there is no queue taem");
     cluster.run("usage --since 01/02/2027").exits(2).says("is not a date");
     cluster.run("usage --since today --until yesterday").exits(2).says("must be earlier");
     cluster.run("usage --month 2027-01-05").exits(2).says("is not a month");

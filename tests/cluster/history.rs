@@ -76,6 +76,8 @@ fn a_member_that_joins_late_or_loses_its_file_copies_the_history() {
     });
     let (jobs, trail) = (site.json("history"), site.json("audit --user n"));
     assert_eq!((ids(&jobs).len(), trail.as_array().unwrap().len()), (3, 1));
+    let bill = site.json("usage --by user,day");
+    assert_eq!(bill[0]["user"], "admin");
     (2..=3).for_each(|id| drop(site.add(id)));
 
     let has_all = |site: &Site, id: u64| {
@@ -85,6 +87,7 @@ fn a_member_that_joins_late_or_loses_its_file_copies_the_history() {
             Some(site.run("history --json")).filter(|ran| ran.code == 0 && ran.stderr.is_empty())
         });
         assert_eq!((ran.json(), site.json("audit --user n")), (jobs.clone(), trail.clone()));
+        assert_eq!(site.json("usage --by user,day"), bill);
     };
     has_all(&site, 2);
     site.running.remove(&1);

@@ -12,7 +12,9 @@ use crate::calendar;
 use crate::config::unix_ms;
 use crate::history::{History, Loss, Missing};
 use crate::input::{self, moments};
-use crate::model::{Invalid, Name, Ppm, Refusal, RefusalKind, Span, UsageRecord, limits};
+use crate::model::{
+    AccountOwner, CHARGES_FORMAT, Invalid, Name, Ppm, Refusal, RefusalKind, Span, UsageRecord, limits,
+};
 use crate::raft::{Applied, blocking};
 use crate::server::Coordinator;
 use crate::wire::api;
@@ -242,12 +244,24 @@ impl Coordinator {
         applied: Applied,
         call: &api::SumUsageRequest,
     ) -> Result<api::SumUsageResponse> {
-        let (needed, format) = (crate::model::CHARGES_FORMAT, applied.ledger.format());
+        let (needed, format) = (CHARGES_FORMAT, applied.ledger.format());
         if format < needed {
             return Err(Refusal::needs_format("usage over a range of dates", needed, format).into());
         }
         let zone = calendar::system().zone(&applied.ledger.policy().sharing.time_zone);
         let bill = Bill::new(call, zone.unwrap_or(TimeZone::UTC))?;
+        // A queue that has been removed still has its account.
+        let is_known = |queue: &&Name| {
+            applied.ledger.rules().queue(queue).is_some()
+                || applied
+                    .ledger
+                    .account_owners()
+                    .any(|owner| *owner == AccountOwner::Queue(Name::clone(queue)))
+        };
+        if let Some(queue) = bill.queue.as_ref().filter(|queue| !is_known(queue)) {
+            let message = format!("there is no queue {queue}; `gpulease queues` lists them");
+            return Err(Refusal::new(RefusalKind::NotFound, message).into());
+        }
         let history = self.member.history.clone();
         // An entry's rows reach the history a moment after the ledger shows that its attempts are over.
         while history.pushed() < applied.index() {
