@@ -143,6 +143,29 @@ async fn no_row_is_dropped_and_a_moved_lease_leaves_its_use_in_the_old_queue() {
 }
 
 #[test]
+fn a_job_that_is_moved_and_run_again_is_billed_once_for_each_stretch() {
+    let cluster = Cluster::single("2xT4");
+    cluster.set_policy("[queues.a]\n[queues.b]");
+    cluster.submit("--gpus 2 --queue a --project alpha", &format!("{UNTIL_GO}; sleep 0.2; false"));
+    let has_run_in =
+        |queues: Value| column(&cluster.json("usage --project alpha --by queue"), "queue") == queues;
+    until("it has run in a", || has_run_in(json!(["a"])));
+    cluster.json("update 1 --queue b");
+    until("it has run in b", || has_run_in(json!(["a", "b"])));
+    cluster.write("go", "");
+    cluster.await_status(1, "ended");
+    cluster.json("requeue 1");
+    cluster.await_lease(1, |job| job["status"] == "ended" && job["attempt"] == 2);
+    for queue in ["a", "b"] {
+        let attempts = cluster.json(&format!("history --attempts --queue {queue}"));
+        assert_near(
+            total(&cluster.json(&format!("usage --project alpha --queue {queue}"))),
+            total(&attempts),
+        );
+    }
+}
+
+#[test]
 fn a_bill_that_lacks_records_says_so_and_fails() {
     let flags = "--coordinators 1 --simulate 1xT4";
     let mut cluster = Cluster::up_to_format(Some(5), flags);

@@ -144,6 +144,9 @@ fn a_user_is_told_what_they_asked_for_and_only_where_the_admin_allows() {
     }
     assert!(posted.contains("Array 6 `‹!channel›'＠all'=?") && !posted.contains(['<', '@']), "{posted}");
 
+    cluster.json(&format!("requeue --failed 6 --config {ada}.toml"));
+    until("the array has ended again", || receivers.count("22 failed") == 2);
+
     cluster.json("token create --user eve --write-config eve.toml");
     assert_eq!(
         cluster.json(&format!("show 1 --config {ada}.toml"))["job"]["notify_to"][0],
