@@ -256,25 +256,34 @@ async fn an_archive_writes_nothing_outside_its_copy_and_is_unpacked_as_its_user(
     assert_eq!((tool.uid(), tool.mode() & 0o7777), (nobody.uid.as_raw(), 0o755));
 }
 
-#[tokio::test]
-async fn a_snapshot_is_removed_once_no_job_needs_it_and_a_job_whose_snapshot_is_lost_says_so() {
+#[test]
+fn a_snapshot_is_kept_while_a_job_can_be_requeued_and_a_job_whose_snapshot_is_lost_says_so() {
     let mut site = Site::bare().found("");
     site.configure(1, |text| text.replace("[tuning]", "[tuning]\nscrub_seconds = 1"));
     site.restart(1, "");
     let join = site.token("invite");
     let _agent = site.daemon(&format!("agent --dir n --name n --simulate 1xT4 --allow-root --join {join}"));
     site.await_agent("n");
-    write_all(&site.file("project"), &[("file", "")]);
-    let blocker = site.submit("", "sleep 1000");
-    let mut submit = site.command("submit --config ../c1/client.toml --snapshot --chdir .. -- true");
-    let job = submit.current_dir(site.file("project")).run().exits(0).stdout;
+    let submit = |script: &str| {
+        write_all(&site.file("project"), &[("job.sh", script)]);
+        let mut submit =
+            site.command("submit --config ../c1/client.toml --wait --snapshot --chdir .. -- sh job.sh");
+        submit.current_dir(site.file("project")).run()
+    };
+    submit("exit 7").exits(7);
     let needed = items(&site.file("c1/code"));
-    let client = Client::new(&ClientConfig::load(site.file("c1/client.toml")).unwrap()).unwrap();
-    client.with_timeout(PATIENCE).upload_snapshot(b"no job has this").await.unwrap();
-    assert_eq!(items(&site.file("c1/code")).len(), 2);
-    until("only the later one has gone", || items(&site.file("c1/code")) == needed);
+    fs::write(site.file("policy.toml"), "[history]\nrequeue_for = '0s'").unwrap();
+    site.json("policy apply policy.toml");
+    submit("true").exits(0);
+    site.json("policy reset");
+    until("only the one that can be requeued is left", || items(&site.file("c1/code")) == needed);
 
+    let requeue_afresh = || {
+        ["n/code", "gpulease-runs"].into_iter().for_each(|dir| fs::remove_dir_all(site.file(dir)).unwrap());
+        site.json("requeue 1");
+        site.run("wait 1")
+    };
+    requeue_afresh().exits(7);
     fs::remove_file(&needed[0]).unwrap();
-    site.json(&format!("cancel --now {blocker}"));
-    site.run(&format!("wait {job}")).exits(1).says("no coordinator has its snapshot");
+    requeue_afresh().exits(1).says("no coordinator has its snapshot");
 }
