@@ -4,21 +4,31 @@ type Amounts = Record<string, number>;
 
 interface Asked {
   gpus?: number; gpu_memory_mib?: number; mig?: string; nodes?: number; cpu_milli?: number; memory_mib?: number;
-  models: string[]; priority: number; grace_ms?: number; time_limit_ms?: number; name?: string; class?: string;
+  models: string[]; priority: number; grace_ms?: number; time_limit_ms?: number; name?: string; class?: string; project?: string;
 }
 interface Attempt { number: number; token: number; nodes: string[]; exit_code?: number; reason: string }
 interface Used { max_memory_mib?: number; cpu_seconds?: number; max_gpu_memory_mib?: number; mean_gpu_utilization?: number }
-interface Job { command?: string; directory?: string; used?: Used; past: Attempt[]; exit_code?: number; gpu_utilization?: number; checkpointed_unix_ms?: number }
-interface Slice { node: string; devices: { index: number; memory_mib: number; fraction: number }[] }
+interface Job { array?: number; array_index?: number; array_size?: number; command?: string; directory?: string; used?: Used; past: Attempt[]; exit_code?: number; gpu_utilization?: number; checkpointed_unix_ms?: number }
+interface Device { index: number; uuid: string; memory_mib: number; fraction: number; mps: boolean; mig?: { profile: string } }
+interface Slice { node: string; cpu_milli: number; memory_mib: number; devices: Device[] }
 interface Lease {
   id: number; user: string; queue: string; request: Asked; status: string; outcome: string; reason?: string;
   attempt: number; token?: number; slices: Slice[]; evicted_in_ms?: number; submitted_unix_ms: number; run_ms?: number;
-  started_unix_ms?: number; ended_unix_ms?: number; time_left_ms?: number;
+  started_unix_ms?: number; ended_unix_ms?: number; time_left_ms?: number; gpu_hours?: number;
   job?: Job; simulated: boolean; idle: boolean; effective_priority: number;
 }
 interface Explanation {
   lease: Lease; start_unix_ms?: number; ahead: number; changes: string[]; ruled_out: { constraint: string; nodes: number }[];
 }
+interface PendingGroup {
+  reason: string; jobs: number; gpus: number; first: number; users: string[]; ruled_out: Explanation["ruled_out"];
+  in_the_way: { id: number; user: string; name?: string; detail: string }[]; more_in_the_way: number; remedies: string[];
+}
+interface FleetExplanation { totals: Totals; held_back?: string; groups: PendingGroup[]; unexamined: number; not_ready: number }
+interface ArraySummary { id: number; size: number; matching: number; counts: Amounts; last_ended_unix_ms?: number }
+interface JobRow { lease: Lease; array?: ArraySummary }
+/** A job or a whole array that an action is for, with how many of its jobs are in each state. */
+interface Target extends JobRow { id: number; counts: Amounts }
 interface Happening { index: number; unix_ms: number; kind: string; lease?: number; user?: string; token?: number; detail: string }
 interface Totals {
   nodes: number; gpus: number; leased: number; free: number; stranded: number; out: number; idle: number;
@@ -28,7 +38,8 @@ interface Totals {
 interface Owner { user: string; queue: string; gpus: number }
 interface FleetMap {
   nodes: string[]; gpu_counts: number[]; indexes: number[]; states: string; leased_percent: string; use_percent: string;
-  holders: number[]; owners: Owner[];
+  holders: number[]; owners: Owner[]; shared: { gpu: number; leases: number; holders: number[]; percents: string }[];
+  reservations: { name: string; start_unix_ms: number; end_unix_ms: number; nodes: number[]; users: string[]; user_count: number; queue?: string }[];
 }
 interface Overview { unix_ms: number; totals: Totals; map: FleetMap; waiters: Explanation[]; stopping: Lease[]; events: Happening[] }
 interface Withdrawal { by: string; reason?: string }
@@ -46,14 +57,14 @@ interface QueueState {
   waiting_gpus: number; budget_used_gpu_hours?: number;
   settings: { guarantee?: { gpus: Amounts }; limit?: { gpus: Amounts }; budget_gpu_hours?: number; admins: string[] };
 }
-interface Account { user?: string; queue?: string; gpus: number; day_gpu_hours: number; week_gpu_hours: number; month_gpu_hours: number }
+type UsageColumn = "user" | "queue" | "project" | "model" | "day" | "month";
 interface FleetSample { unix_ms: number; gpus: number; leased: number; waiting: number; busy?: number; queues: Amounts }
 interface JobSample { unix_ms: number; attempt: number; gpu_utilization?: number; gpu_memory_used_mib?: number }
 interface Member {
   id: number; address: string; role: string; is_learner: boolean; divergence?: string; term?: number; applied_index?: number;
   snapshot_index?: number; digest?: string; version?: string; format?: number;
 }
-interface Me { user: string; role: string }
+interface Me { user: string; role: string; expires_unix_ms?: number }
 /** A link's code or a pasted token, and the secret of the session that it is to bring. */
 interface Proof { code?: string; pasted?: string; session: string }
 
@@ -67,15 +78,22 @@ interface Answers {
   GetTrend: { fleet: FleetSample[]; job: JobSample[] };
   GetLease: Lease;
   Explain: Explanation;
+  ExplainFleet: FleetExplanation;
+  SearchJobs: { rows: JobRow[]; next_page: string; is_partial: boolean; array?: JobRow };
   ListLeases: { leases: Lease[]; next_page: string };
   ListHistory: { jobs: Lease[]; next_page: string };
   ListNodes: { nodes: Machine[] };
   ListQueues: { queues: QueueState[]; next_page: string; windows: string[]; reservations: string[] };
-  ListUsage: { usage: Account[]; next_page: string };
+  SumUsage: {
+    rows: ({ gpu_hours: number } & { [column in UsageColumn]?: string })[]; gpu_hours: number; running_gpu_hours: number;
+    since_unix_ms?: number; until_unix_ms?: number; time_zone: string; missing: string[];
+  };
   /** Of every line. */
   Watch: { events: Happening[]; index: number }[];
-  Relay: { output: { is_stderr: boolean; data: string }[]; offset: number; dropped: number; is_over: boolean; problem?: string };
+  Relay: { output: { is_stderr: boolean; data: string }[]; offset: number; dropped: number; is_over: boolean; problem?: string; kept_because?: string };
   Cancel: object;
+  Pause: object;
+  Resume: object;
   SetGpuOffline: object;
   DrainNode: object;
 }
@@ -96,5 +114,5 @@ interface Place {
   act(question: Question, change: (answers: FormData) => Promise<unknown>): void;
 }
 interface Question { title: string; text: string; verb: string; fields?: Child }
-/** `load` is called again and again, and `draw` after each. */
-interface Page { title: string; load(): Promise<void>; draw(): Child }
+/** `load` is called again and again, and `draw` after each. A page that is unfinished is loaded again without a rest. */
+interface Page { title: string; load(): Promise<void>; draw(): Child; isUnfinished?(): boolean }

@@ -1,6 +1,7 @@
 // Calls the HTTP API, on whichever coordinator answers.
 
 const KEY = "gpulease-token";
+const FAREWELL_KEY = "gpulease-signed-out";
 const PATIENCE_MS = 4000;
 const ROUNDS = 3;
 
@@ -21,8 +22,16 @@ export class Refusal extends Error {
 export const token = {
   get: () => localStorage.getItem(KEY) ?? "",
   /** @param {string} secret */
-  set: (secret) => localStorage.setItem(KEY, secret),
-  forget: () => localStorage.removeItem(KEY),
+  set(secret) {
+    localStorage.setItem(KEY, secret);
+    localStorage.removeItem(FAREWELL_KEY);
+  },
+  /** `why` is stored first, so that the other tabs find it when they notice that the token has gone. @param {string} why */
+  forget(why) {
+    localStorage.setItem(FAREWELL_KEY, why);
+    localStorage.removeItem(KEY);
+  },
+  whyForgotten: () => localStorage.getItem(FAREWELL_KEY) ?? "",
 };
 
 /** @param {string} url @param {object} message @param {string} secret @param {number} patience */
@@ -88,27 +97,17 @@ export function proofIn(text) {
   return code === undefined ? { pasted: text, session: newSecret() } : { code, session: newSecret() };
 }
 
-/**
- * Follows the pages of a list until it has `most`, or has read `pages`.
- * @template {"ListLeases" | "ListHistory" | "ListQueues" | "ListUsage"} M
- * @template T
- * @param {M} method
- * @param {object} message
- * @param {(answer: Answers[M]) => T[]} itemsOf
- * @param {number} most
- */
-export async function list(method, message, itemsOf, most, next = "", pages = 10) {
-  /** @type {T[]} */
-  const items = [];
+export async function allQueues() {
+  /** @type {QueueState[]} */
+  const queues = [];
+  let token = "";
   do {
-    const answer = await call(method, { ...message, page: { size: Math.min(1000, most - items.length), token: next } });
-    items.push(...itemsOf(answer));
-    next = answer.next_page;
-  } while (next && items.length < most && --pages > 0);
-  return { items, next };
+    const page = await call("ListQueues", { page: { token } });
+    queues.push(...page.queues);
+    token = page.next_page;
+  } while (token);
+  return queues;
 }
-
-export const allQueues = async () => (await list("ListQueues", {}, (it) => it.queues, 5000)).items;
 
 /** @param {string} base64 */
 export function bytesOf(base64) {

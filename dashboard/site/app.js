@@ -81,18 +81,29 @@ function draw() {
   ]);
 }
 
-/** @param {Error} [problem] */
-function signOut(problem) {
-  token.forget();
-  [me, view] = [undefined, { problem }];
+/** Shows the form for signing in, and says `why` there and in a dialog that is open. @param {string} why */
+function showSignedOut(why) {
+  [me, view] = [undefined, { problem: why ? new Error(why) : undefined }];
   visits++;
   draw();
+  if (!dialog.open) return;
+  render(dialog, h("form", { id: "signed-out", method: "dialog" },
+    h("h2", { id: "question" }, "You are signed out"), h("p.problem", { role: "alert" }, why), h("footer", null, h("button", null, "Close"))));
+}
+
+/** For a session that the cluster no longer takes. */
+function loseSession() {
+  const hasExpired = Date.now() >= (me?.expires_unix_ms ?? Infinity);
+  const cause = hasExpired ? "Your session has expired" : me ? "Your token or this session has been revoked" : "Your session has expired, or has been revoked";
+  token.forget(`${cause}, so you are signed out. Ask an admin for a new token if you cannot get a new link.`);
+  showSignedOut(token.whyForgotten());
 }
 
 /** The browser forgets the session at once, even if the cluster cannot be told. */
 function endSession() {
   call("SignOut").catch(() => {});
-  signOut();
+  token.forget("You have signed out in another tab.");
+  showSignedOut("");
 }
 
 /** @type {Place["act"]} */
@@ -100,9 +111,14 @@ function act({ title, text, verb, fields }, change) {
   /** @param {SubmitEvent & {target: HTMLFormElement}} event */
   const onsubmit = async (event) => {
     event.preventDefault();
+    const answers = new FormData(event.target);
+    show("", true);
     try {
-      await change(new FormData(event.target));
+      await change(answers);
     } catch (error) {
+      if (!token.get()) return;
+      if (error instanceof Refusal && error.kind === "unauthenticated") return loseSession();
+      wake();
       return show(/** @type {Error} */ (error).message);
     }
     dialog.close();
@@ -110,9 +126,9 @@ function act({ title, text, verb, fields }, change) {
     setTimeout(() => ((news = ""), draw()), 4000);
     wake();
   };
-  const show = (problem = "") => render(dialog, h("form", { onsubmit },
+  const show = (problem = "", isBusy = false) => render(dialog, h("form", { onsubmit },
     h("h2", { id: "question" }, title), h("p", null, text), fields, problem !== "" && h("p.problem", { role: "alert" }, problem),
-    h("footer", null, h("button", { type: "button", onclick: () => dialog.close() }, "Back"), h("button.primary", null, verb))));
+    h("footer", null, h("button", { type: "button", onclick: () => dialog.close() }, "Back"), h("button.primary", { disabled: isBusy }, verb))));
   render(dialog, []);
   show();
   dialog.showModal();
@@ -123,8 +139,12 @@ function open(user) {
   const [path, search] = location.hash.replace(/^#\/?/, "").split("?");
   const [name, subject = ""] = path.split("/");
   const [[make, tab], query] = [PAGES.get(name) ?? [fleet, "Fleet"], new URLSearchParams(search)];
-  /** @param {Record<string, string>} changes */
-  const withChanges = (changes) => `#/${path}?${new URLSearchParams(Object.entries({ ...Object.fromEntries(query), ...changes }).filter(([, value]) => value))}`;
+  /** From the address as it is now, which typing may have changed before its page has loaded. @param {Record<string, string>} changes */
+  const withChanges = (changes) => {
+    const [pathNow, searchNow] = location.hash.replace(/^#\/?/, "").split("?");
+    const settings = { ...Object.fromEntries(pathNow === path ? new URLSearchParams(searchNow) : query), ...changes };
+    return `#/${path}?${new URLSearchParams(Object.entries(settings).filter(([, value]) => value))}`;
+  };
   const decoded = new URLSearchParams(`it=${subject.replaceAll("+", "%2B")}`).get("it") ?? "";
   return { tab, page: make({ me: user, subject: decoded, query, with: withChanges, redraw: draw, act }) };
 }
@@ -159,11 +179,12 @@ async function visit(proof) {
       const problem = /** @type {Error} */ (error);
       if (own !== visits) return;
       if (problem instanceof Refusal && problem.kind === "unauthenticated") {
-        if (!proof || !token.get()) return signOut(problem);
+        if (!proof) return loseSession();
+        if (!token.get()) return showSignedOut(problem.message);
         [proof, news] = [undefined, "That link does not sign in, so you are who you were."];
         continue;
       }
-      if (problem instanceof Refusal && proof && !token.get()) return signOut(problem);
+      if (problem instanceof Refusal && proof && !token.get()) return showSignedOut(problem.message);
       report(problem);
     } finally {
       clearTimeout(late);
@@ -172,13 +193,14 @@ async function visit(proof) {
     draw();
     // The link that was followed may have gone.
     if (document.activeElement === document.body && visits > 1) root.querySelector("main")?.focus({ preventScroll: true });
-    const rest = Math.min(LONGEST_REST_MS, Math.max(REST_MS, REST_TIMES * (performance.now() - began)));
+    const isUnfinished = !view.problem && view.page?.isUnfinished?.();
+    const rest = isUnfinished ? 0 : Math.min(LONGEST_REST_MS, Math.max(REST_MS, REST_TIMES * (performance.now() - began)));
     await new Promise((resolve) => {
       wake = () => resolve(null);
       setTimeout(() => document.hidden || resolve(null), rest);
     });
   }
-  if (own === visits) signOut();
+  if (own === visits) showSignedOut(view.page || dialog.open ? token.whyForgotten() : "");
 }
 
 addEventListener("hashchange", ({ oldURL, newURL }) => {
@@ -187,7 +209,13 @@ addEventListener("hashchange", ({ oldURL, newURL }) => {
   visit();
 });
 addEventListener("resize", draw);
-addEventListener("storage", () => ((me = undefined), visit()));
+addEventListener("storage", () => {
+  // Another tab has signed in, has been signed out, or has changed the theme.
+  document.documentElement.dataset.theme = localStorage.getItem("gpulease-theme") ?? "";
+  if (!token.get()) return showSignedOut(view.page ? token.whyForgotten() : (view.problem?.message ?? ""));
+  me = undefined;
+  visit();
+});
 document.addEventListener("visibilitychange", () => wake());
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", draw);
 document.documentElement.dataset.theme = localStorage.getItem("gpulease-theme") ?? "";

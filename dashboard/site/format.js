@@ -32,6 +32,20 @@ export function stateOf({ status, outcome }) {
   return (status.endsWith("ENDED") ? outcome : status).replace(/^(LEASE_STATUS|OUTCOME)_/, "").toLowerCase();
 }
 
+const STATES = ["running", "stopping", "queued", "paused", "succeeded"];
+
+/** The states that some jobs are in: the live ones first, and the failures last. @param {Amounts} counts */
+export const statesIn = (counts) => [...new Set([...STATES, ...Object.keys(counts)])].filter((state) => counts[state]);
+
+/** Such as "3 running, 1 failed". @param {Amounts} counts */
+export function countsInWords(counts) {
+  const isOne = Object.values(counts).reduce((sum, jobs) => sum + jobs, 0) === 1;
+  return statesIn(counts).map((state) => `${isOne ? "" : `${number(counts[state])} `}${state.replace("_", " ")}`).join(", ");
+}
+
+/** Its id, or for a member of an array the array's and its index, as the commands take them. @param {Lease} lease */
+export const idOf = ({ id, job }) => (job?.array === undefined ? String(id) : `${job.array}_${job.array_index}`);
+
 /** @param {Lease} lease */
 export const isHeld = (lease) => ["running", "stopping"].includes(stateOf(lease));
 

@@ -17,6 +17,9 @@ function tame(text) {
   return lines.join("\n").replace(/[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]/g, (it) => `\\u{${it.charCodeAt(0).toString(16)}}`);
 }
 
+/** @param {Answers["Relay"]} result */
+const keptBecause = ({ kept_because: cause }) => cause && `only its end, which the coordinators have kept, since ${cause}`;
+
 export class Log {
   /** @type {Map<number, {text: string, offset: number, isOver: boolean, problem?: string, decoder: TextDecoder}>} */
   parts = new Map();
@@ -42,7 +45,7 @@ export class Log {
           const text = result.output.map(({ data }) => part.decoder.decode(bytesOf(data), { stream: true })).join("");
           const gap = result.dropped ? "\n[…]\n" : "";
           part.text = (part.text + gap + text).slice(-KEPT_CHARACTERS);
-          [part.offset, part.isOver, part.problem] = [Math.max(part.offset, result.offset), result.is_over, result.problem];
+          [part.offset, part.isOver, part.problem] = [Math.max(part.offset, result.offset), result.is_over, result.problem ?? keptBecause(result)];
           if (!result.output.length) break;
         }
       } catch (error) {

@@ -3,8 +3,8 @@
 import { bytesOf } from "./api.js";
 import { coloursOf, palette } from "./colours.js";
 import { h } from "./dom.js";
-import { number } from "./format.js";
-import { key } from "./parts.js";
+import { count, number, when } from "./format.js";
+import { empty, key } from "./parts.js";
 
 /** @type {Record<string, string>} */
 const STATES = {
@@ -25,7 +25,22 @@ function sidesFor(width) {
   return [...filling.filter((side) => side <= LARGEST && side >= NAMED), ...SMALL];
 }
 
-/** @typedef {{node: number, first: number, gpus: number, x: number, y: number}} Block */
+/** @typedef {{node: number, first: number, gpus: number, x: number, y: number, wide: number}} Block */
+/** @typedef {{colour: string, part: number}} Share */
+
+/** `name`, without as much of its middle as it takes to fit. Nodes mostly differ at the end. @param {CanvasRenderingContext2D} pen @param {string} name @param {number} width */
+function shortened(pen, name, width) {
+  const letters = [...name];
+  for (let kept = letters.length; kept > 0; kept--) {
+    const head = Math.floor(kept / 3);
+    const text = kept === letters.length ? name : [...letters.slice(0, head), "…", ...letters.slice(head - kept)].join("");
+    if (pen.measureText(text).width <= width) return text;
+  }
+  return "";
+}
+
+/** For each reserved node, the reservation that starts first. @param {FleetMap} map */
+const reservationsByNode = (map) => new Map(map.reservations.toReversed().flatMap((reservation) => reservation.nodes.map((node) => [node, reservation])));
 
 /** @param {FleetMap} map @param {string} wanted @param {number} width @param {number} cell */
 function layOut(map, wanted, width, cell) {
@@ -38,13 +53,13 @@ function layOut(map, wanted, width, cell) {
     if (gpus && (!wanted || map.nodes[node].toLowerCase().includes(wanted))) {
       const wide = label ? Math.max(gpus * cell, 4 * cell - gap / 2) : gpus * cell;
       if (x && x + wide > width) [x, y] = [0, y + line];
-      blocks.push({ node, first, gpus, x, y });
+      blocks.push({ node, first, gpus, x, y, wide });
       fits &&= wide <= width;
       x += wide + gap;
     }
     first += gpus;
   });
-  return { blocks, cell, label, height: y + cell + 2, fits };
+  return { blocks, cell, label, height: y + cell + 5, fits };
 }
 
 export class GpuMap {
@@ -60,10 +75,13 @@ export class GpuMap {
     this.redraw = redraw;
   }
 
-  /** @param {FleetMap} map @param {string} by @param {string} wanted */
-  draw(map, by, wanted) {
+  /** @param {Overview} overview @param {string} by @param {string} wanted */
+  draw({ map, unix_ms: now }, by, wanted) {
+    if (wanted && !map.nodes.some((name, node) => map.gpu_counts[node] && name.toLowerCase().includes(wanted.toLowerCase()))) {
+      return empty(`No node with GPUs has “${wanted}” in its name.`);
+    }
     const [leased, used] = [bytesOf(map.leased_percent), bytesOf(map.use_percent)];
-    const { colourOf, legend } = colouring(map, used, by);
+    const { sharesOf, legend } = colouring(map, used, by);
     /** @param {HTMLCanvasElement} canvas */
     const drawn = (canvas) => {
       const inputs = [map, by, wanted, canvas, canvas.clientWidth, getComputedStyle(document.body).color];
@@ -73,7 +91,7 @@ export class GpuMap {
         this.layout = layOut(map, wanted.toLowerCase(), canvas.clientWidth, cell);
         if (this.layout.fits && this.layout.height <= HEIGHT) break;
       }
-      this.paint(canvas, map, leased, colourOf);
+      this.paint(canvas, map, leased, sharesOf);
       // Its marks are plain colours then, and the legend follows.
       canvas.parentElement?.classList.toggle("small", this.layout.cell < 7);
     };
@@ -94,15 +112,17 @@ export class GpuMap {
           onclick: (/** @type {MouseEvent} */ event) => (onmousemove(event), open()), onmouseleave: () => this.choose(-1),
         }),
         cursor && h("div.cursor", { style: cursor })),
-      h("p.readout", { "aria-live": "polite" }, block ? describe(map, block, this.chosen, leased, used) : h("span.dim", null, "Point at a GPU, or use the arrow keys on the map.")),
+      h("p.readout", { "aria-live": "polite" }, block ? describe(map, block, this.chosen, leased, used, now) : h("span.dim", null, "Point at a GPU, or use the arrow keys on the map.")),
       h("ul.legend", null, legend),
       h("ul.legend.marks", null, ["idle", "notice"].map((mark) => h("li", null, h(`span.swatch.${mark}`), STATES[mark[0]])),
+        map.shared.length > 0 && h("li", null, h("span.swatch.shared"), "shared"),
+        map.reservations.length > 0 && h("li", null, h("span.swatch.reservation"), "node in a reservation"),
         [..."fkrasox"].filter((state) => !"ra".includes(state) || map.states.includes(state)).map((state) => key(`var(--${TONES[state]})`, state === "o" ? "offline or unreachable" : STATES[state]))),
     ];
   }
 
-  /** @param {HTMLCanvasElement} canvas @param {FleetMap} map @param {Uint8Array} leased @param {(gpu: number) => string} colourOf */
-  paint(canvas, map, leased, colourOf) {
+  /** @param {HTMLCanvasElement} canvas @param {FleetMap} map @param {Uint8Array} leased @param {(gpu: number) => Share[]} sharesOf */
+  paint(canvas, map, leased, sharesOf) {
     const { blocks, cell, label, height } = this.layout;
     const [colour, scale, pen] = [palette(canvas), Math.min(devicePixelRatio, 16000 / height), canvas.getContext("2d")];
     if (!pen) return;
@@ -121,11 +141,25 @@ export class GpuMap {
       pen.roundRect(x, y + size * (1 - part), size, size * part, [top, top, foot, foot]);
       pen.fill();
     };
-    for (const { node, first, gpus, x: left, y } of blocks) {
+    /** The lowest `part` of a square, in a band for each share. @type {(gpu: number, x: number, y: number, size: number, part: number) => void} */
+    const fillShares = (gpu, x, y, size, part) => {
+      const shares = sharesOf(gpu);
+      let top = part;
+      // Each band is painted from the foot up, over those above it.
+      shares.toReversed().forEach((share, at) => {
+        fill(share.colour, x, y, size, top);
+        if (at > 0 && size >= 9) {
+          use("card");
+          pen.fillRect(x, y + size * (1 - top) - 0.5, size, 1);
+        }
+        top -= part * share.part;
+      });
+    };
+    const reserved = reservationsByNode(map);
+    for (const { node, first, gpus, x: left, y, wide } of blocks) {
       if (label) {
-        const [name, most] = [map.nodes[node], Math.floor((Math.max(gpus, 4) * cell) / 6.6)];
         use("dim");
-        pen.fillText(name.length > most ? `…${name.slice(1 - most)}` : name, left, y - 5);
+        pen.fillText(shortened(pen, map.nodes[node], wide), left, y - 5);
       }
       for (let gpu = first, x = left; gpu < first + gpus; gpu++, x += cell) {
         const [state, part, edge] = [map.states[gpu], leased[gpu] / 100, Math.max(1, Math.round(side / 7))];
@@ -135,11 +169,15 @@ export class GpuMap {
         else if (state in TONES) {
           fill(TONES[state], x, y, side);
           fill("card", x + edge, y + edge, side - 2 * edge);
-          fill(colourOf(gpu), x + 1.5 * edge, y + 1.5 * edge, side - 3 * edge, part);
+          fillShares(gpu, x + 1.5 * edge, y + 1.5 * edge, side - 3 * edge, part);
         } else {
-          fill(colourOf(gpu), x, y, side, state === "i" ? 1 : part);
+          fillShares(gpu, x, y, side, state === "i" ? 1 : part);
           if (state === "i") fill("card", x + edge, y + edge, side - 2 * edge);
         }
+      }
+      if (reserved.has(node)) {
+        use("reservation");
+        pen.fillRect(left, label ? y + side + 2 : y + side - 1, gpus * cell - (cell - side), label ? 3 : 2);
       }
     }
   }
@@ -184,8 +222,25 @@ export class GpuMap {
   }
 }
 
-/** The colour of each leased GPU, and the legend. @param {FleetMap} map @param {Uint8Array} used @param {string} by */
+/** The shares of each leased GPU, as parts of what is leased of it, and the legend. @param {FleetMap} map @param {Uint8Array} used @param {string} by */
 function colouring(map, used, by) {
+  const { colourOf, legend } = coloursBy(map, used, by);
+  const shared = new Map(map.shared.map((sharers) => [sharers.gpu, sharers]));
+  /** @param {number} gpu @returns {Share[]} */
+  const sharesOf = (gpu) => {
+    const sharers = shared.get(gpu);
+    if (!sharers) return [{ colour: colourOf(gpu, map.holders[gpu]), part: 1 }];
+    const percents = [...bytesOf(sharers.percents)].map((percent) => Math.max(1, percent));
+    const sum = percents.reduce((all, percent) => all + percent);
+    const shares = sharers.holders.map((holder, at) => ({ colour: colourOf(gpu, holder), part: percents[at] / sum }));
+    // The jobs of one owner get two bands, so that the GPU still looks shared.
+    return shares.length > 1 ? shares : [0, 1].map(() => ({ ...shares[0], part: 0.5 }));
+  };
+  return { sharesOf, legend };
+}
+
+/** @param {FleetMap} map @param {Uint8Array} used @param {string} by @returns {{colourOf: (gpu: number, holder: number) => string, legend: Child}} */
+function coloursBy(map, used, by) {
   if (by === "health") return { colourOf: () => "well", legend: [key("var(--well)", "leased")] };
   if (by === "use") {
     /** @param {number} gpu */
@@ -200,17 +255,21 @@ function colouring(map, used, by) {
   const ofOwner = names.map((name) => colours.get(name) ?? "other");
   const legend = [...colours].map(([name, colour]) => key(`var(--${colour})`, name, h("span.dim", null, number(held.get(name) ?? 0))));
   return {
-    colourOf: (/** @type {number} */ gpu) => ofOwner[map.holders[gpu] - 1],
+    colourOf: (_, holder) => ofOwner[holder - 1],
     legend: [legend, held.size > colours.size && key("var(--other)", `${number(held.size - colours.size)} more`)],
   };
 }
 
-/** @param {FleetMap} map @param {Block} block @param {number} gpu @param {Uint8Array} leased @param {Uint8Array} used */
-function describe(map, block, gpu, leased, used) {
-  const owner = map.owners[map.holders[gpu] - 1];
+/** @param {FleetMap} map @param {Block} block @param {number} gpu @param {Uint8Array} leased @param {Uint8Array} used @param {number} now */
+function describe(map, block, gpu, leased, used, now) {
+  const nameOf = (/** @type {number} */ holder) => `${map.owners[holder - 1].user} in ${map.owners[holder - 1].queue}`;
+  const sharers = map.shared.find((other) => other.gpu === gpu);
+  const parts = sharers?.holders.map((holder, at) => `${nameOf(holder)} ${bytesOf(sharers.percents)[at]}%`);
+  const reservation = map.reservations.find(({ nodes }) => nodes.includes(block.node));
   const words = [
-    STATES[map.states[gpu]], owner && `${owner.user} in ${owner.queue}`, leased[gpu] % 100 > 0 && `${leased[gpu]}% leased`,
-    used[gpu] !== UNMEASURED && `${used[gpu]}% busy`,
+    STATES[map.states[gpu]], sharers ? `shared by ${count(sharers.leases, "job")}: ${parts?.join(", ")}` : map.holders[gpu] > 0 && nameOf(map.holders[gpu]),
+    leased[gpu] % 100 > 0 && `${leased[gpu]}% leased`, used[gpu] !== UNMEASURED && `${used[gpu]}% busy`,
+    reservation && `reservation ${reservation.name}${reservation.start_unix_ms > now ? ` from ${when(reservation.start_unix_ms)}` : ""} until ${when(reservation.end_unix_ms)}`,
   ];
   return [h("strong", null, `${map.nodes[block.node]}/${map.indexes[gpu]}`), ` ${words.filter(Boolean).join(" · ")}`];
 }

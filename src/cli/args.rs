@@ -159,11 +159,11 @@ pub enum Command {
     },
     /// List the jobs that have ended, by user, queue and time
     History(history::HistoryArgs),
-    /// Say why a job waits, when it may start, and what would start it now
+    /// Say why a job waits, when it may start, and what would start it now; or why GPUs are idle while jobs wait
     Why {
-        /// The job or lease; 12_3 is index 3 of array 12
+        /// The job or lease; 12_3 is index 3 of array 12. Without one, the whole fleet is explained
         #[arg(value_parser = JobId::parse)]
-        id: JobId,
+        id: Option<JobId>,
     },
     /// Show the queues: their shares, guarantees, borrowing and budgets
     Queues(csv::Format),

@@ -11,6 +11,11 @@ impl Client {
         Ok(rpc!(self, Kind::Read, explain, api::ExplainRequest { id }).await?.answer)
     }
 
+    /// Why GPUs are free while jobs wait, and what an admin could change.
+    pub async fn explain_fleet(&self) -> Result<api::FleetExplanation> {
+        Ok(rpc!(self, Kind::Read, explain_fleet, api::ExplainFleetRequest {}).await?.answer)
+    }
+
     /// The fleet at a glance, without its map.
     pub async fn overview(&self) -> Result<api::Overview> {
         Ok(rpc!(self, Kind::Read, get_overview, api::GetOverviewRequest::default()).await?.answer)

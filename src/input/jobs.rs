@@ -52,6 +52,16 @@ impl JobRange {
     }
 }
 
+/// Whether `name` fits a pattern in which `*` stands for any text.
+pub fn fits(pattern: &str, name: &str) -> bool {
+    let Some((start, rest)) = pattern.split_once('*') else { return pattern == name };
+    let (middle, end) = rest.rsplit_once('*').unwrap_or(("", rest));
+    let between = name.strip_prefix(start).and_then(|rest| rest.strip_suffix(end));
+    between
+        .and_then(|text| middle.split('*').try_fold(text, |text, part| Some(text.split_once(part)?.1)))
+        .is_some()
+}
+
 /// Rising `indexes` in the form that [`parse_array`] reads: `1,3-5`.
 pub fn index_list(indexes: &[u32]) -> String {
     let runs =
@@ -144,4 +154,13 @@ pub fn parse_mount(text: &str) -> Result<api::Mount, Invalid> {
     let source = std::path::absolute(source).map_err(|_| malformed())?.to_string_lossy().into_owned();
     let mount = api::Mount { target: target.unwrap_or(&source).into(), source, read_only };
     check_mount(&mount).map(|()| mount)
+}
+
+#[test]
+fn a_star_stands_for_any_text() {
+    let fitting = |pattern| ["train", "train-2", "pretrain", "a"].map(|name| fits(pattern, name));
+    assert_eq!(fitting("train"), [true, false, false, false]);
+    assert_eq!(fitting("train*"), [true, true, false, false]);
+    assert_eq!(fitting("*r*n"), [true, false, true, false]);
+    assert_eq!(fitting("a*a"), [false; 4]);
 }

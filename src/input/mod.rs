@@ -19,8 +19,9 @@ mod traces;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
+pub use crate::wire::shell_quoted;
 pub use begin::parse_begin;
-pub use jobs::{JobId, JobRange, index_list, parse_after, parse_array, parse_mount, parse_on_timeout};
+pub use jobs::{JobId, JobRange, fits, index_list, parse_after, parse_array, parse_mount, parse_on_timeout};
 pub use models::capability_of;
 pub use nodes::{
     SIMULATED_CPU_MILLI, SIMULATED_MEMORY_MIB, parse_labels, parse_nodes, simulated_node, simulated_nodes,
@@ -56,8 +57,3 @@ impl fmt::Display for FileError {
 }
 
 impl std::error::Error for FileError {}
-
-/// As one word for a shell, whatever is in it.
-pub fn shell_quoted(text: &str) -> String {
-    format!("'{}'", text.replace('\'', r"'\''"))
-}

@@ -31,6 +31,21 @@ fn without_nul<'a>(field: &str, texts: impl IntoIterator<Item = &'a String>) -> 
     }
 }
 
+/// As one word for a shell, whatever is in it.
+pub fn shell_quoted(text: &str) -> String {
+    format!("'{}'", text.replace('\'', r"'\''"))
+}
+
+/// The words as a shell would have to be given them.
+fn command_line(words: &[String]) -> String {
+    let is_plain = |c: char| c.is_alphanumeric() || "%+,-./:=@_".contains(c);
+    let quoted = |word: &String| match !word.is_empty() && word.chars().all(is_plain) {
+        true => word.clone(),
+        false => shell_quoted(word),
+    };
+    words.iter().map(quoted).collect::<Vec<_>>().join(" ")
+}
+
 pub(super) fn check_command(command: &[String]) -> Result<(), Invalid> {
     match command.first() {
         Some(first) if !first.is_empty() => without_nul("the command", command),
@@ -192,7 +207,7 @@ pub fn job_from(caller: &Caller, call: &api::SubmitJobRequest) -> Result<JobAsk,
         program: blobs[0].id,
         environment: blobs[1].id,
         snapshot: blobs.get(2).map(|blob| blob.id),
-        summary: Text::clip_to(&program.command.join(" "), limits::NAME_BYTES),
+        summary: Text::clip_to(&command_line(&program.command), limits::NAME_BYTES),
         on_lost,
         retries: within(
             "retries",

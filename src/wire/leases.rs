@@ -20,6 +20,19 @@ pub fn status_of(lease: &Lease) -> api::LeaseStatus {
     }
 }
 
+pub fn outcome_of(lease: &Lease) -> api::Outcome {
+    match lease.outcome() {
+        None => api::Outcome::Unspecified,
+        Some(Outcome::Released) => api::Outcome::Released,
+        Some(Outcome::Cancelled) => api::Outcome::Cancelled,
+        Some(Outcome::Expired) => api::Outcome::Expired,
+        Some(Outcome::Preempted) => api::Outcome::Preempted,
+        Some(Outcome::TimedOut) => api::Outcome::TimedOut,
+        Some(Outcome::Succeeded) => api::Outcome::Succeeded,
+        Some(Outcome::Failed) => api::Outcome::Failed,
+    }
+}
+
 /// A lease's message with its private parts. The message can be had only by saying who will read it.
 #[derive(Clone)]
 pub struct LeaseMessage {
@@ -57,22 +70,12 @@ pub fn lease_to(
     let public_reason = reason.as_ref().map(|reason| reason.public.clone());
     let reason = reason.map(|reason| reason.to_string());
     let (grant, job) = (lease.last_grant(), lease.job.as_deref());
-    let outcome = match lease.outcome() {
-        None => api::Outcome::Unspecified,
-        Some(Outcome::Released) => api::Outcome::Released,
-        Some(Outcome::Cancelled) => api::Outcome::Cancelled,
-        Some(Outcome::Expired) => api::Outcome::Expired,
-        Some(Outcome::Preempted) => api::Outcome::Preempted,
-        Some(Outcome::TimedOut) => api::Outcome::TimedOut,
-        Some(Outcome::Succeeded) => api::Outcome::Succeeded,
-        Some(Outcome::Failed) => api::Outcome::Failed,
-    };
     let mut shown = api::Lease {
         id: lease.id,
         user: lease.user.to_string(),
         request: Some(request_to(&lease.request, lease.grace)),
         status: status_of(&lease).into(),
-        outcome: outcome.into(),
+        outcome: outcome_of(&lease).into(),
         job: job.map(|job| job_to(&lease, job, reason.as_ref(), open_charge.as_ref())),
         reason,
         attempt: grant.map_or(job.map_or(0, |job| job.attempts_over()), |grant| grant.attempt),

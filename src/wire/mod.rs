@@ -34,9 +34,10 @@ pub use errors::{
     unavailable, unbundled,
 };
 pub use fleet::{hardware_from, identifier, labels_from, node_from, node_to};
-pub use jobs::{check_errand, check_mount, job_from, used_to};
+pub use jobs::{check_errand, check_mount, job_from, shell_quoted, used_to};
 pub use leases::{
-    EVENT_KINDS, LeaseMessage, event_kind, event_to, lease_to, renewed_to, status_of, victim_to, why_to,
+    EVENT_KINDS, LeaseMessage, event_kind, event_to, lease_to, outcome_of, renewed_to, status_of, victim_to,
+    why_to,
 };
 pub use maintenance::{drain_from, offline_from, unit_from};
 pub use notify::is_plain_address;

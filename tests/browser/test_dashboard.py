@@ -4,46 +4,16 @@ import signal
 
 import live
 import pytest
+from live import go, region
 from playwright.sync_api import Browser, Page, expect
 
-expect.set_options(timeout=60_000)
-pytestmark = pytest.mark.skipif(not live.CHROMIUM, reason="no Chromium is on PATH, or named by CHROMIUM")
 MARKUP = '<img src=x onerror="document.title=1">\'&amp;'
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with live.chromium() as browser:
-        yield browser
 
 
 @pytest.fixture(scope="module")
 def cluster():
     with live.cluster("--simulate=2xH100", "--simulate=2xT4") as cluster:
         yield cluster
-
-
-@pytest.fixture
-def page(browser, cluster):
-    """It must throw nothing, break no content policy, ask no other host, and be loaded only once."""
-    context, faults, loads = browser.new_context(), [], []
-    page = context.new_page()
-    page.set_default_timeout(60_000)
-    page.on("pageerror", faults.append)
-    page.on("load", loads.append)
-    page.on("console", lambda it: "Content Security Policy" in it.text and faults.append(it.text))
-    page.on("request", lambda it: it.url.split("/")[2] in cluster.endpoints or faults.append(it.url))
-    yield page
-    context.close()
-    assert (faults, len(loads)) == ([], 1)
-
-
-def go(page, place):
-    page.evaluate("place => { location.hash = place }", place)
-
-
-def region(page, name):
-    return page.get_by_role("region", name=name, exact=True)
 
 
 def stored_secret(page: Page) -> str:
@@ -131,8 +101,8 @@ def test_a_viewer_cannot_cancel_and_a_shared_link_opens_after_signing_in(cluster
     assert page.locator("main button").count() == 0
     forced = "id => import('/api.js').then(api => api.call('Cancel', {id})).catch(error => error.kind)"
     assert page.evaluate(forced, job) == "forbidden"
-    page.get_by_role("link", name="sim-2").click()
-    expect(region(page, "GPUs")).to_be_visible()
+    region(page, "GPUs").get_by_role("link", name="sim-2").click()
+    expect(page.get_by_role("heading", name="sim-2")).to_be_visible()
     assert page.locator("main button").count() == 0
     assert cluster.run(f"show {job}")["status"] == "running"
 

@@ -24,6 +24,7 @@ const TABLE: &str = "
     vuqoaglx-  /livez /readyz /api/openapi.json / /icon.svg /style.css /app.js
     vuqoa      Broker/GetOverview Broker/GetTrend Broker/CreateSignInCode Broker/SignOut Broker/FindLocalNodes
     vuqoa      Broker/SumUsage
+    vuqoa      Broker/ExplainFleet Broker/SearchJobs
     vuqoagl    Broker/Status Broker/WhoAmI
     vuqoa      Broker/Check Broker/GetLease Broker/ListLeases Broker/ListNodes Broker/Watch Broker/GetPolicy
     vuqoa      Broker/Explain Broker/ListQueues Broker/ListUsage Broker/ListHistory /metrics /metrics/gpus

@@ -32,3 +32,4 @@ mod script;
 mod sharing;
 mod sign_ins;
 mod traces;
+mod why_idle;

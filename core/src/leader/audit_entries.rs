@@ -26,7 +26,7 @@ pub(super) fn of(ledger: &Ledger, caller: &Caller, call: &Call) -> Option<AuditE
     let (action, detail) = match call {
         Call::Acquire(_) | Call::Why(_) | Call::Report(_) | Call::Renew { .. } => return None,
         Call::Notified { .. } => return None,
-        Call::Upgrade(_) | Call::Delivered { .. } | Call::SignIn(_) => return None,
+        Call::Upgrade(_) | Call::Delivered { .. } | Call::SignIn(_) | Call::WhyIdle => return None,
         // Only the server knows whether the removal has come about.
         Call::Note(_) | Call::Uninvite(_) => return None,
         Call::Submit(job) => {

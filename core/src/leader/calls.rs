@@ -4,9 +4,10 @@ use super::{audit_entries, halt, maintenance, tokens, users};
 use crate::access::{self, Needs};
 use crate::ledger::Violation;
 use crate::model::{
-    Ask, AuditEntry, CaChange, Caller, Command, Credential, Evidence, FencingToken, Format, GpuNeed, Groups,
-    Heard, Invitation, JobAsk, JobChange, Lease, LeaseId, LeaseView, Name, Node, NodeName, Order, Policy,
-    Refusal, RefusalKind, Report, Requeue, SecretHash, Span, Target, Text, Unit, UserChange, UserName, Why,
+    Ask, AuditEntry, CaChange, Caller, Command, Credential, Evidence, FencingToken, FleetWhy, Format,
+    GpuNeed, Groups, Heard, Invitation, JobAsk, JobChange, Lease, LeaseId, LeaseView, Name, Node, NodeName,
+    Order, Policy, Refusal, RefusalKind, Report, Requeue, SecretHash, Span, Target, Text, Unit, UserChange,
+    UserName, Why,
 };
 use crate::schedule::{Planner, view};
 
@@ -32,6 +33,7 @@ pub enum Call {
     },
     /// Changes nothing, but only the leader has the planner.
     Why(LeaseId),
+    WhyIdle,
     /// The server has checked that the caller speaks for the node.
     Report(Box<Report>),
     /// With a token, these two touch only the attempt that it belongs to.
@@ -149,7 +151,7 @@ impl Call {
             | Call::Update(..)
             | Call::Requeue(_)
             | Call::ForbidRestart { .. } => Needs::User,
-            Call::Why(_) => Needs::Viewer,
+            Call::Why(_) | Call::WhyIdle => Needs::Viewer,
             Call::Report(_)
             | Call::Login { .. }
             | Call::SignIn(_)
@@ -182,6 +184,7 @@ impl Call {
         match self {
             Call::Renew { .. } | Call::Report(_) | Call::WeighEvidence { .. } => Urgency::Renewal,
             Call::Acquire(_) | Call::Submit(_) | Call::Why(_) | Call::SignIn(_) => Urgency::Request,
+            Call::WhyIdle => Urgency::Request,
             _ => Urgency::Change,
         }
     }
@@ -228,6 +231,7 @@ pub enum Reply {
     /// The one that the operator meant.
     Upkeep(Unit),
     Why(Box<Why>),
+    FleetWhy(Box<FleetWhy>),
     Imported(Imported),
     Credential(Credential),
     Invitation(Invitation),
@@ -296,6 +300,7 @@ fn carry_out(planner: &mut Planner, caller: &Caller, call: Call, parts_done: usi
             let lease = planner.ledger().find(id, RefusalKind::NotFound)?.clone();
             Ok(Reply::Why(Box::new(planner.why(&lease))))
         }
+        Call::WhyIdle => Ok(Reply::FleetWhy(Box::new(planner.why_idle()))),
         Call::Enrol { invitation, hash } => super::invitations::enrol(planner, caller, &invitation, hash),
         Call::Report(report) => super::agents::report(planner, *report),
         Call::Renew { lease, token } => renew(planner, caller, lease, token),

@@ -403,6 +403,11 @@ impl Ledger {
         .map(|(_, lease)| lease)
     }
 
+    /// The live leases with ids below `id`, the newest first.
+    pub fn live_below(&self, id: LeaseId) -> impl Iterator<Item = &Arc<Lease>> {
+        self.live.range(..id).rev().map(|(_, lease)| lease)
+    }
+
     pub fn live_count(&self) -> usize {
         self.live.len()
     }

@@ -6,6 +6,7 @@
 mod access;
 pub mod frames;
 mod hardware;
+mod idle_fleet;
 mod lease;
 pub mod limits;
 mod log;
@@ -32,6 +33,7 @@ pub use hardware::reconciler::{Reconciler, Step, Want};
 pub use hardware::resources::Resources;
 pub use hardware::session::{Agent, AttemptIdentity, Heard, Part, Report, Revision, Session};
 pub use hardware::states::{Availability, GpuStatus, NodeStatus};
+pub use idle_fleet::{Blocker, FleetWhy, PendingGroup};
 pub use lease::change::{JobChange, JobUpdate, Requeue};
 pub use lease::charge::Charge;
 pub use lease::defaults::HostAmounts;

@@ -29,9 +29,9 @@
 //!
 //! | What | Where |
 //! |---|---|
-//! | A reason why a node cannot take a job | `place/filter.rs`, and its words in `explain/wording.rs` |
+//! | A reason why a node cannot take a job | `place/filter.rs`, its words in `explain/wording.rs`, and what lifts it in `explain/remedies.rs` |
 //! | A right to preempt, or a shield against it | `preempt/rules.rs`. Read `preempt/cycles.rs` first |
-//! | A limit on what a user or queue may hold | `quota/caps.rs`, and its words in `obstacle.rs` |
+//! | A limit on what a user or queue may hold | `quota/caps.rs`, its words in `obstacle.rs`, and what lifts it in `explain/remedies.rs` |
 
 mod backfill;
 mod candidate;

@@ -1,19 +1,22 @@
 // One job or lease: its attempts, its grace, its use and its output.
 
-import { Refusal, allQueues, call } from "../api.js";
+import { actionButtons, rightsOf, targetOf } from "../actions.js";
+import { Refusal, call } from "../api.js";
 import { chart } from "../chart.js";
 import { h } from "../dom.js";
-import { count, gpusOf, isHeld, number, percent, size, span, stateOf, when } from "../format.js";
+import { count, gpusOf, idOf, isHeld, number, percent, size, span, stateOf, when } from "../format.js";
 import { Log } from "../log.js";
 import { badge, bar, card, countdown, empty, eventList, facts, filter, jobsLink, key, nodeLink, startOf, table } from "../parts.js";
+import { lastList } from "./jobs.js";
 
 /** What a job is doing from each kind of event on. Any other that is an outcome ends it. @type {Record<string, string>} */
 const PHASES = { submitted: "waiting", requeued: "waiting", resumed: "waiting", granted: "running", notice: "under notice", paused: "paused" };
 /** @type {Record<string, string>} */
 const COLOURS = { waiting: "kept", running: "accent", "under notice": "warn", paused: "out" };
-const [EVENTS, NODES] = [40, 16];
+const [EVENTS, NODES, GPUS] = [40, 16, 64];
 /** An explanation takes time from the leader's loop, so it is asked for less often, and less still if it is slow. */
 const [EXPLAIN_MS, EXPLAIN_TIMES] = [5000, 50];
+const GPUS_MS = 5000;
 
 /** @param {unknown} error */
 const isForgotten = (error) => error instanceof Refusal && error.kind === "not_found";
@@ -53,12 +56,37 @@ function plots(lease, samples) {
     plot("GPU memory", "series-1", samples.map((it) => it.gpu_memory_used_mib), size, leased));
 }
 
-/** @param {Used} used @returns {[string, Child][]} */
-const usedFacts = (used) => [
-  ["Most memory", used.max_memory_mib ? size(used.max_memory_mib) : ""], ["CPU time", used.cpu_seconds ? span(used.cpu_seconds * 1000) : ""],
-  ["Most GPU memory", used.max_gpu_memory_mib ? size(used.max_gpu_memory_mib) : ""],
-  ["Mean GPU use", used.mean_gpu_utilization === undefined ? "" : percent(used.mean_gpu_utilization)],
-];
+/** Each figure stands beside what the job had. @param {Lease} lease @param {Used} used */
+function usedCard({ request: asked, slices: [slice], slices, run_ms: ran, gpu_hours: gpuHours }, used) {
+  /** @type {(value: number | undefined, words: (value: number) => string, beside: string | number | undefined) => Child} */
+  const figure = (value, words, beside) => value !== undefined && [words(value), beside ? h("span.dim", null, ` ${beside}`) : ""];
+  const [memory, cpus] = [slice?.memory_mib ?? asked.memory_mib, ((slice?.cpu_milli ?? asked.cpu_milli ?? 0) * (slices.length || 1)) / 1000];
+  const gpuMemory = slice?.devices.reduce((sum, device) => sum + device.memory_mib, 0);
+  return card("What it used", null, facts([
+    ["GPU-hours", figure(gpuHours, number, "")], ["Most memory", figure(used.max_memory_mib, size, memory && `of ${size(memory)}`)],
+    ["CPU time", figure(used.cpu_seconds, (seconds) => span(seconds * 1000), ran && cpus && `of ${span(ran * cpus)} on ${count(cpus, "CPU")}`)],
+    ["Most GPU memory", figure(used.max_gpu_memory_mib, size, gpuMemory && `of ${size(gpuMemory)}`)],
+    ["Mean GPU use", figure(used.mean_gpu_utilization, percent, "")],
+  ]));
+}
+
+/** The GPUs that it holds, or that it ended with. @param {Lease} lease @param {Map<string, Gpu>} known By UUID. */
+function gpuCard(lease, known) {
+  const all = lease.slices.flatMap(({ node, devices }) => devices.map((device) => ({ node, ...device })));
+  const rows = all.slice(0, GPUS).map(({ node, index, uuid, fraction, memory_mib: memory, mig, mps }) => [
+    nodeLink(node), index, known.get(uuid)?.model ?? "–", mig ? `MIG ${mig.profile}` : fraction < 1 ? `${percent(fraction)}${mps ? ", under MPS" : ""}` : "whole",
+    size(memory), percent(isHeld(lease) ? known.get(uuid)?.utilization : undefined), h("code", null, uuid),
+  ]);
+  return all.length > 0 && card("GPUs", all.length > GPUS && h("span.dim", null, `the first ${GPUS} of ${number(all.length)}`),
+    table(["Node", "#GPU", "Model", "Part", "#Memory", "#GPU's use", "UUID"], rows, ""));
+}
+
+/** The GPUs of its first nodes. @param {Lease} lease */
+async function gpusAround({ slices }) {
+  const asked = slices.filter((slice) => slice.devices.length).slice(0, GPUS / 8).map(({ node }) => call("ListNodes", { name: node }));
+  const gpus = (await Promise.all(asked)).flatMap(({ nodes }) => nodes).flatMap((node) => node.gpus);
+  return new Map(gpus.map((gpu) => [gpu.uuid, gpu]));
+}
 
 /** @param {Explanation} why */
 function explanation(why) {
@@ -67,24 +95,16 @@ function explanation(why) {
     why.changes.length > 0 && [h("h3", null, "What would start it now"), h("ul", null, why.changes.map((it) => h("li", null, it)))]);
 }
 
-/** The cluster decides; this only keeps the button from those whom it would refuse. @param {Me} me @param {Lease} lease */
-async function mayCancel(me, lease) {
-  if (me.role === "admin" || (me.role !== "viewer" && me.user === lease.user)) return true;
-  if (!["queue-admin", "operator"].includes(me.role)) return false;
-  const queues = await allQueues();
-  const path = queues.find((it) => it.name === lease.queue)?.path ?? [];
-  return queues.some((it) => path.includes(it.name) && it.settings.admins.includes(me.user));
-}
-
 /** @param {Place} place @returns {Page} */
 export function job(place) {
   const [id, log] = [Number(place.subject), new Log(Number(place.query.get("rank")) || 0, place.redraw)];
   /** @type {Lease} */
   let lease;
-  /** @type {{events: Happening[], after?: number, samples: JobSample[], why?: Explanation, explainAt: number, canCancel?: boolean}} */
-  const known = { events: [], samples: [], explainAt: 0 };
-  const mayRead = () => lease.job && (place.me.role === "admin" || (place.me.user === lease.user && place.me.role !== "viewer"));
-  const cancel = () => place.act({ title: `Cancel job ${id}?`, text: "If it runs, it gets its signal and its grace first.", verb: "Cancel the job" }, () => call("Cancel", { id }));
+  /** @type {{events: Happening[], after?: number, samples: JobSample[], why?: Explanation, explainAt: number, gpus: Map<string, Gpu>, gpusAt: number}} */
+  const known = { events: [], samples: [], explainAt: 0, gpus: new Map(), gpusAt: 0 };
+  /** @type {Awaited<ReturnType<typeof rightsOf>>} */
+  let rights;
+  const mayRead = () => lease.job && rights.owns(lease);
 
   async function follow() {
     try {
@@ -109,7 +129,8 @@ export function job(place) {
         lease = ended;
       }
       await follow();
-      known.canCancel ??= await mayCancel(place.me, lease);
+      rights ??= await rightsOf(place.me);
+      if (lease.slices.length && Date.now() >= known.gpusAt) [known.gpus, known.gpusAt] = [await gpusAround(lease), Date.now() + GPUS_MS];
       if (stateOf(lease) !== "queued") known.why = undefined;
       else if (Date.now() >= known.explainAt) {
         const began = Date.now();
@@ -122,24 +143,27 @@ export function job(place) {
       const { request: asked, job: details } = lease;
       const [state, reason] = [stateOf(lease), known.why?.lease.reason ?? lease.reason];
       return [
-        h("div.title", null, h("h1", null, h("span.id", null, id), " ", asked.name ?? "lease"), badge(state), lease.idle && badge("idle"), lease.simulated && badge("simulated"),
-          h("div.tools", null, known.canCancel && !lease.status.endsWith("ENDED") && h("button", { onclick: cancel }, "Cancel"))),
+        h("p", null, h("a", { href: lastList }, "← Jobs")),
+        h("div.title", null, h("h1", null, h("span.id", null, idOf(lease)), " ", asked.name ?? "lease"), badge(state), lease.idle && badge("idle"), lease.simulated && badge("simulated"),
+          h("div.tools", null, actionButtons(place, rights, [targetOf({ lease })]))),
         state === "stopping" && h("section.card.alarm", { "aria-label": "Grace" }, h("h2", null, "Time left to checkpoint"), countdown(lease)),
         h("section.card", null, reason && h("p.lead", null, reason), facts([
           ["User", jobsLink({ user: lease.user }, lease.user)], ["Queue", jobsLink({ queue: lease.queue }, lease.queue)], ["Class", asked.class],
+          ["Project", asked.project && jobsLink({ project: asked.project }, asked.project)],
+          ["Array", details?.array !== undefined && [jobsLink({ array: String(details.array) }, `${details.array}, of ${count(details.array_size ?? 0, "job")}`)]],
+          ["Id", details?.array !== undefined && id],
           ["Asks for", gpusOf(asked)], ["CPUs", asked.cpu_milli ? number(asked.cpu_milli / 1000) : ""], ["Memory", asked.memory_mib ? size(asked.memory_mib) : ""],
           ["Priority", lease.effective_priority], ["Submitted", when(lease.submitted_unix_ms)], ["Has run", lease.run_ms && span(lease.run_ms)],
           ["Started", lease.started_unix_ms && when(lease.started_unix_ms)], ["Ended", lease.ended_unix_ms && when(lease.ended_unix_ms)],
-          ["Time left", lease.time_left_ms && span(lease.time_left_ms)], ...usedFacts(details?.used ?? {}),
-          ["Directory", details?.directory && h("code", null, details.directory)],
+          ["Time left", lease.time_left_ms && span(lease.time_left_ms)],
           ["Time limit", asked.time_limit_ms && span(asked.time_limit_ms)], ["Grace", asked.grace_ms && span(asked.grace_ms)],
-          ["Last checkpoint", details?.checkpointed_unix_ms && when(details.checkpointed_unix_ms)], ["Command", details?.command && h("code", null, details.command)],
-        ])),
+          ["Last checkpoint", details?.checkpointed_unix_ms && when(details.checkpointed_unix_ms)],
+        ]), details?.command && facts([["Command", h("code.command", null, details.command)], ["Directory", details.directory && h("code", null, details.directory)]])),
         h("div.split", null,
-          h("div", null, known.why && explanation(known.why), card("Attempts", null, timeline(lease, known.events), attempts(lease)),
+          h("div", null, known.why && explanation(known.why), gpuCard(lease, known.gpus), card("Attempts", null, timeline(lease, known.events), attempts(lease)),
             details && lease.attempt > 0 && plots(lease, known.samples),
             details && card("Output", (asked.nodes ?? 1) > 1 && filter(place, "rank", "Rank, from 0"), mayRead() ? log.draw() : empty("Only its owner and admins can read it."))),
-          h("div", null, card("Events", null, eventList(known.events.slice(-EVENTS).reverse(), false)))),
+          h("div", null, lease.run_ms !== undefined && usedCard(lease, details?.used ?? {}), card("Events", null, eventList(known.events.slice(-EVENTS).reverse(), false)))),
       ];
     },
   };

@@ -1,14 +1,14 @@
 // Use over time, and GPU-hours.
 
-import { call, list } from "../api.js";
+import { call } from "../api.js";
 import { chart } from "../chart.js";
 import { coloursOf } from "../colours.js";
 import { h } from "../dom.js";
 import { number } from "../format.js";
-import { card, choice, chosenOf, jobsLink, table } from "../parts.js";
+import { card, choice, chosenOf } from "../parts.js";
+import { GpuHours } from "./gpu-hours.js";
 
 const SPANS = ["hour", "week"];
-const ROWS = 100;
 
 /** @param {FleetSample[]} samples */
 function plots(samples) {
@@ -29,27 +29,20 @@ function plots(samples) {
 
 /** @param {Place} place @returns {Page} */
 export function usage(place) {
+  const hours = new GpuHours(place);
   /** @type {FleetSample[]} */
   let samples;
-  /** @type {Account[]} */
-  let accounts;
   return {
     title: "Usage",
     async load() {
-      [{ fleet: samples }, { items: accounts }] = await Promise.all([
-        call("GetTrend", { week: chosenOf(place, "span", SPANS) === "week" }), list("ListUsage", {}, (it) => it.usage, 10_000),
-      ]);
+      [{ fleet: samples }] = await Promise.all([call("GetTrend", { week: chosenOf(place, "span", SPANS) === "week" }), hours.load()]);
     },
     draw() {
       const { leased, waiting } = plots(samples);
-      const rows = accounts.sort((a, b) => b.month_gpu_hours - a.month_gpu_hours).slice(0, ROWS).map(({ user = "", queue = "", ...it }) => [
-        jobsLink({ user }, user), jobsLink({ queue }, queue), ...[it.gpus, it.day_gpu_hours, it.week_gpu_hours, it.month_gpu_hours].map(number),
-      ]);
       return [
         h("h1.hidden", null, "Usage"),
-        card("GPUs leased, by queue", choice(place, "span", SPANS), leased),
-        h("div.pair", null, card("GPUs waited for", null, waiting),
-          card(accounts.length > ROWS ? `GPU-hours of the ${ROWS} largest users` : "GPU-hours", null, table(["User", "Queue", "#GPUs now", "#Today", "#Week", "#Month"], rows, "Nothing has run yet."))),
+        h("div.pair", null, card("GPUs leased, by queue", choice(place, "span", SPANS), leased), card("GPUs waited for", null, waiting)),
+        hours.draw(),
       ];
     },
   };

@@ -9,3 +9,4 @@ pub mod nodes;
 pub mod queues;
 pub mod top;
 pub mod usage;
+pub mod why_idle;

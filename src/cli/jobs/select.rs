@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::submit::resolve;
 use crate::cli::failure::Failure;
 use crate::client::{Client, every_page};
-use crate::input::JobRange;
+use crate::input::{JobRange, fits};
 use crate::model::{Invalid, RefusalKind};
 use crate::wire::api::{self, Lease, LeaseStatus};
 
@@ -69,16 +69,6 @@ fn outcome(text: &str) -> Result<api::Outcome, Invalid> {
         .filter(|&known| known != api::Outcome::Unspecified);
     let advice = "is unknown; write succeeded, failed, cancelled, timed_out, preempted, expired or released";
     known.ok_or_else(|| Invalid::value("the outcome", text, advice))
-}
-
-/// Whether `name` fits a pattern in which `*` stands for any text.
-fn fits(pattern: &str, name: &str) -> bool {
-    let Some((start, rest)) = pattern.split_once('*') else { return pattern == name };
-    let (middle, end) = rest.rsplit_once('*').unwrap_or(("", rest));
-    let between = name.strip_prefix(start).and_then(|rest| rest.strip_suffix(end));
-    between
-        .and_then(|text| middle.split('*').try_fold(text, |text, part| Some(text.split_once(part)?.1)))
-        .is_some()
 }
 
 pub fn array_of(lease: &Lease) -> Option<u64> {
@@ -222,13 +212,4 @@ impl Selection {
         found.retain(|lease| lease.job.is_some());
         Ok(found)
     }
-}
-
-#[test]
-fn a_star_stands_for_any_text() {
-    let fitting = |pattern| ["train", "train-2", "pretrain", "a"].map(|name| fits(pattern, name));
-    assert_eq!(fitting("train"), [true, false, false, false]);
-    assert_eq!(fitting("train*"), [true, true, false, false]);
-    assert_eq!(fitting("*r*n"), [true, false, true, false]);
-    assert_eq!(fitting("a*a"), [false; 4]);
 }

@@ -23,6 +23,7 @@ pub fn of(path: &str) -> Option<(Needs, Load)> {
         ("Broker", "Check" | "GetPolicy" | "CreateSignInCode" | "SignOut") => (Viewer, Light),
         ("Broker", "GetOverview" | "GetTrend" | "FindLocalNodes") => (Viewer, Heavy),
         ("Broker", "SumUsage") => (Viewer, Heavy),
+        ("Broker", "ExplainFleet" | "SearchJobs") => (Viewer, Heavy),
         ("Broker", "GetLease" | "Watch") => (Viewer, Waiting),
         ("Broker", "ListLeases" | "ListNodes" | "ListQueues" | "ListUsage" | "ListHistory" | "Explain") => {
             (Viewer, Heavy)
@@ -59,6 +60,7 @@ pub fn is_for_sessions(path: &str) -> bool {
     let method = path.strip_prefix("/gpulease.v1.Broker/").unwrap_or_default();
     match of(path) {
         Some((Needs::Viewer, _)) => method != "CreateSignInCode",
-        _ => ["WhoAmI", "Cancel", "Relay", "DrainNode", "SetGpuOffline"].contains(&method),
+        _ if ["Cancel", "Pause", "Resume", "UpdateJob", "Requeue"].contains(&method) => true,
+        _ => ["WhoAmI", "Relay", "DrainNode", "SetGpuOffline"].contains(&method),
     }
 }

@@ -308,6 +308,22 @@ impl Broker for Coordinator {
         respond(why)
     }
 
+    async fn explain_fleet(
+        &self,
+        call: Request<api::ExplainFleetRequest>,
+    ) -> Result<Response<api::FleetExplanation>> {
+        self.read(&bearer(call.metadata())?).await?;
+        self.why_idle().await.map(Response::new)
+    }
+
+    async fn search_jobs(
+        &self,
+        call: Request<api::SearchJobsRequest>,
+    ) -> Result<Response<api::SearchJobsResponse>> {
+        let (applied, caller) = self.read(&bearer(call.metadata())?).await?;
+        self.find_jobs(applied.ledger, caller, call.into_inner()).await.map(Response::new)
+    }
+
     async fn list_queues(
         &self,
         call: Request<api::ListQueuesRequest>,

@@ -9,6 +9,9 @@ use crate::server::telemetry::Telemetry;
 use crate::wire::api;
 
 const UNMEASURED: u8 = 255;
+const MOST_RESERVATIONS: usize = 32;
+/// Of the owners of one GPU, and of the users of one reservation.
+const MOST_NAMED: usize = 8;
 
 pub fn gpus(amount: Ppm) -> f64 {
     amount.0 as f64 / Ppm::WHOLE.0 as f64
@@ -37,7 +40,37 @@ pub fn take(ledger: &Ledger, telemetry: &Telemetry) -> (api::Totals, api::FleetM
         map: Default::default(),
     };
     ledger.nodes("").for_each(|state| census.add_node(state, telemetry));
+    census.map.reservations = reservations(ledger);
     (census.totals, census.map)
+}
+
+fn reservations(ledger: &Ledger) -> Vec<api::ReservedNodes> {
+    let all = ledger.policy().sharing.reservations.iter();
+    let mut pending: Vec<_> =
+        all.filter(|(_, it)| !it.nodes.is_empty() && it.end_unix_ms > ledger.unix_ms()).collect();
+    pending.sort_by_key(|(_, reservation)| reservation.start_unix_ms);
+    let shown = pending.into_iter().take(MOST_RESERVATIONS).map(|(name, reservation)| {
+        let covered = (0..).zip(ledger.nodes("")).filter(|(_, state)| reservation.covers(&state.node));
+        api::ReservedNodes {
+            name: name.to_string(),
+            start_unix_ms: reservation.start_unix_ms,
+            end_unix_ms: reservation.end_unix_ms,
+            nodes: covered.map(|(place, _)| place).collect(),
+            users: reservation.users.iter().take(MOST_NAMED).map(ToString::to_string).collect(),
+            user_count: reservation.users.len() as u32,
+            queue: reservation.queue.as_ref().map(ToString::to_string),
+        }
+    });
+    shown.collect()
+}
+
+/// Sums the `parts` of one GPU by their owners, and puts the largest first.
+fn by_owner(parts: &[(usize, f64)]) -> Vec<(usize, f64)> {
+    let mut sums = BTreeMap::new();
+    parts.iter().for_each(|&(owner, part)| *sums.entry(owner).or_default() += part);
+    let mut sums: Vec<(usize, f64)> = sums.into_iter().collect();
+    sums.sort_by(|a, b| b.1.total_cmp(&a.1));
+    sums
 }
 
 impl<'a> Census<'a> {
@@ -61,7 +94,7 @@ impl<'a> Census<'a> {
         self.map.gpu_counts.push(node.gpus.len() as u32);
         for (gpu, status) in node.gpus.iter().zip(self.survey.node(state).gpus) {
             let measured = telemetry.of(&node.name, |all| all.gpus.get(&*gpu.uuid)?.utilization);
-            let (mut leased, mut idle, mut has_notice, mut largest) = (0.0, 0.0, false, (0.0, 0));
+            let (mut leased, mut idle, mut has_notice, mut parts) = (0.0, 0.0, false, Vec::new());
             for (lease, part) in
                 slices.iter().filter_map(|(lease, slice)| Some((*lease, slice.part_of(&gpu.uuid)?)))
             {
@@ -71,7 +104,17 @@ impl<'a> Census<'a> {
                 idle +=
                     if lease.is_idle() || measured.is_some_and(|it| it <= idle_below) { part } else { 0.0 };
                 has_notice |= lease.notice().is_some();
-                largest = if part > largest.0 { (part, owner) } else { largest };
+                parts.push((owner, part));
+            }
+            let owners = by_owner(&parts);
+            if parts.len() > 1 {
+                let named = owners.iter().take(MOST_NAMED);
+                self.map.shared.push(api::SharedGpu {
+                    gpu: self.map.indexes.len() as u32,
+                    leases: parts.len() as u32,
+                    holders: named.clone().map(|&(owner, _)| owner as u32).collect(),
+                    percents: named.map(|(_, part)| (part * 100.0).round() as u8).collect(),
+                });
             }
             let totals = &mut self.totals;
             totals.leased += leased;
@@ -92,7 +135,7 @@ impl<'a> Census<'a> {
             *sum += (1.0 - leased).max(0.0);
             self.map.states.push(letter);
             self.map.indexes.push(gpu.index);
-            self.map.holders.push(largest.1 as u32);
+            self.map.holders.push(owners.first().map_or(0, |&(owner, _)| owner as u32));
             self.map.leased_percent.push((leased * 100.0 - 1e-9).ceil() as u8);
             self.map.use_percent.push(measured.map_or(UNMEASURED, |it| (it * 100.0).round() as u8));
         }

@@ -8,4 +8,6 @@ pub mod history;
 pub mod overview;
 pub mod pages;
 pub mod preview;
+pub mod search;
 pub mod status;
+pub mod why_idle;

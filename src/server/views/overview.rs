@@ -42,6 +42,7 @@ pub struct Overviews {
     starts: Mutex<BTreeMap<LeaseId, u64>>,
     /// Held from the start of a round of estimates until the next is allowed.
     estimating: Arc<tokio::sync::Mutex<()>>,
+    pub(super) why_idle: super::why_idle::Latest,
 }
 
 fn kept_for((least, times): (Duration, u32), began: Instant) -> Duration {

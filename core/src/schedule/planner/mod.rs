@@ -15,6 +15,7 @@ mod reserve;
 pub mod standby;
 mod timers;
 mod why;
+mod why_idle;
 
 use std::cell::Cell;
 use std::collections::BTreeSet;

@@ -180,6 +180,11 @@ impl PendingJobs {
         choices.filter_map(|alike| alike.values().next_back())
     }
 
+    /// The pending jobs of all lines.
+    pub fn count(&self) -> usize {
+        self.backlogs.values().map(|backlog| backlog.pending_jobs).sum()
+    }
+
     /// Those that are worth trying.
     pub fn heads(&self) -> impl Iterator<Item = Waiter<'_>> {
         self.lines.values().flat_map(|line| {
