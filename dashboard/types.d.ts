@@ -4,11 +4,14 @@ type Amounts = Record<string, number>;
 
 interface Asked {
   gpus?: number; gpu_memory_mib?: number; mig?: string; nodes?: number; cpu_milli?: number; memory_mib?: number;
-  models: string[]; priority: number; grace_ms?: number; time_limit_ms?: number; name?: string; class?: string; project?: string;
+  models: string[]; priority: number; nice: number; grace_ms?: number; time_limit_ms?: number; name?: string; class?: string; project?: string;
 }
 interface Attempt { number: number; token: number; nodes: string[]; exit_code?: number; reason: string }
 interface Used { max_memory_mib?: number; cpu_seconds?: number; max_gpu_memory_mib?: number; mean_gpu_utilization?: number }
-interface Job { array?: number; array_index?: number; array_size?: number; command?: string; directory?: string; used?: Used; past: Attempt[]; exit_code?: number; gpu_utilization?: number; checkpointed_unix_ms?: number }
+interface Job {
+  command?: string; directory?: string; used?: Used; past: Attempt[]; exit_code?: number; gpu_utilization?: number; checkpointed_unix_ms?: number;
+  array?: number; array_index?: number; array_size?: number; array_throttle?: number; begin_unix_ms?: number; requeue_until_unix_ms?: number;
+}
 interface Device { index: number; uuid: string; memory_mib: number; fraction: number; mps: boolean; mig?: { profile: string } }
 interface Slice { node: string; cpu_milli: number; memory_mib: number; devices: Device[] }
 interface Lease {
@@ -29,6 +32,8 @@ interface ArraySummary { id: number; size: number; matching: number; counts: Amo
 interface JobRow { lease: Lease; array?: ArraySummary }
 /** A job or a whole array that an action is for, with how many of its jobs are in each state. */
 interface Target extends JobRow { id: number; counts: Amounts }
+/** What the person who is signed in may do to a job. */
+interface Rights { owns(lease: Lease): boolean; mayStop(lease: Lease): boolean }
 interface Happening { index: number; unix_ms: number; kind: string; lease?: number; user?: string; token?: number; detail: string }
 interface Totals {
   nodes: number; gpus: number; leased: number; free: number; stranded: number; out: number; idle: number;
@@ -92,6 +97,8 @@ interface Answers {
   Watch: { events: Happening[]; index: number }[];
   Relay: { output: { is_stderr: boolean; data: string }[]; offset: number; dropped: number; is_over: boolean; problem?: string; kept_because?: string };
   Cancel: object;
+  UpdateJob: object;
+  Requeue: object;
   Pause: object;
   Resume: object;
   SetGpuOffline: object;

@@ -1,10 +1,12 @@
 // What can be done to jobs and to whole arrays: the buttons, their questions, and the calls.
 
-import { Refusal, allQueues, call } from "./api.js";
+import { Refusal, allQueues, call, newSecret } from "./api.js";
 import { h } from "./dom.js";
 import { count, countsInWords, stateOf } from "./format.js";
+import { changeIn, updateFields } from "./update.js";
 
 const LIVE = ["queued", "running", "stopping", "paused"];
+const FAILED = ["failed", "timed_out", "preempted", "expired"];
 /** How many jobs a question names, and how many refusals its answer does. */
 const NAMED = 5;
 
@@ -14,6 +16,7 @@ const NAMED = 5;
  * @property {string[]} states It is offered if some job is in one of these.
  * @property {string} text
  * @property {boolean} [isForLeases] It is also for a lease that a client holds.
+ * @property {(target: Target, rights: Rights) => boolean} [fits] What else must hold.
  * @property {(targets: Target[]) => Child} [fields]
  * @property {(target: Target, answers: FormData) => Promise<unknown>} change
  */
@@ -21,13 +24,33 @@ const NAMED = 5;
 /** @param {Target} target */
 const named = ({ id, array }) => ({ id, with_array: array !== undefined });
 
+/** Only owners and admins run a job that has ended again, and only while its command is kept. @param {Target} target @param {Rights} rights */
+function mayRequeue({ lease, array }, rights) {
+  if (array) return rights.owns(lease);
+  return stateOf(lease) === "running" || (rights.owns(lease) && (lease.job?.requeue_until_unix_ms ?? 0) > Date.now());
+}
+
 /** @type {Action[]} */
 const ACTIONS = [
+  {
+    button: "Update", states: LIVE, text: "What you leave empty stays as it is. A job keeps its place in the queue.", fields: updateFields,
+    change: (target, answers) => call("UpdateJob", { ...named(target), ...changeIn(answers) }),
+  },
   {
     button: "Pause", states: ["queued", "running", "stopping"], text: "A running job gets its signal and its grace. A paused job holds nothing until it is resumed.",
     change: (target) => call("Pause", named(target)),
   },
   { button: "Resume", states: ["paused"], text: "A paused job goes back to the queue.", change: (target) => call("Resume", named(target)) },
+  {
+    button: "Requeue failed", states: FAILED, fits: (target, rights) => target.array !== undefined && mayRequeue(target, rights),
+    text: "They run again, with the same command and environment. The others are left as they are.",
+    change: (target) => call("Requeue", { ...named(target), only_failed: true, request_id: newSecret() }),
+  },
+  {
+    button: "Requeue", states: ["running", "succeeded", "cancelled", ...FAILED], fits: mayRequeue,
+    text: "A job runs again, with the same command and environment. A running job gets its signal and its grace first.",
+    change: (target) => call("Requeue", { ...named(target), request_id: newSecret() }),
+  },
   {
     button: "Cancel", states: LIVE, isForLeases: true, text: "A running job gets its signal and its grace first.",
     change: (target) => call("Cancel", named(target)),
@@ -40,7 +63,7 @@ export const targetOf = ({ lease, array }) => ({ id: array?.id ?? lease.id, leas
 /** @param {Target} target */
 const labelOf = ({ id, lease, array }) => `${array ? "array" : lease.job ? "job" : "lease"} ${id}`;
 
-/** The cluster decides; this only keeps the buttons from those whom it would refuse. @param {Me} me */
+/** The cluster decides; this only keeps the buttons from those whom it would refuse. @param {Me} me @returns {Promise<Rights>} */
 export async function rightsOf(me) {
   const queues = ["queue-admin", "operator"].includes(me.role) ? await allQueues() : [];
   const own = new Set(queues.filter((queue) => queue.settings.admins.includes(me.user)).map((queue) => queue.name));
@@ -85,12 +108,13 @@ function ask(place, action, targets, after) {
 
 /**
  * A button for each action that fits some of `targets`. It acts on those only.
- * @param {Place} place @param {Awaited<ReturnType<typeof rightsOf>>} rights @param {Target[]} targets
+ * @param {Place} place @param {Rights} rights @param {Target[]} targets
  */
 export function actionButtons(place, rights, targets, after = () => {}) {
   return ACTIONS.map((action) => {
     const fitting = targets.filter(({ lease, counts }) =>
-      (lease.job || action.isForLeases) && rights.mayStop(lease) && action.states.some((state) => counts[state]));
+      (lease.job || action.isForLeases) && rights.mayStop(lease) && action.states.some((state) => counts[state]))
+      .filter((target) => action.fits?.(target, rights) ?? true);
     return fitting.length > 0 && h("button", { onclick: () => ask(place, action, fitting, after) }, action.button);
   });
 }

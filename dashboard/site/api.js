@@ -46,7 +46,7 @@ async function post(url, message, secret, patience) {
 }
 
 /**
- * Every call is safe to repeat.
+ * Every call is safe to repeat, if one that takes a request id has one.
  * @template {keyof Answers} M
  * @param {M} method
  * @returns {Promise<Answers[M]>}
@@ -69,7 +69,7 @@ export async function call(method, message = {}, secret = token.get()) {
   throw new Error(cause);
 }
 
-const newSecret = () => [...crypto.getRandomValues(new Uint8Array(32))].map((byte) => byte.toString(16).padStart(2, "0")).join("");
+export const newSecret = () => [...crypto.getRandomValues(new Uint8Array(32))].map((byte) => byte.toString(16).padStart(2, "0")).join("");
 
 /**
  * Exchanges a link's code or a token for a session, and returns the secret that the browser is to keep.

@@ -112,6 +112,50 @@ def test_ticked_arrays_and_jobs_are_paused_resumed_and_cancelled(user: live.Clus
     expect(region(page, f"Array {array}")).to_contain_text("6 cancelled")
 
 
+def test_only_the_failed_members_of_an_array_run_again(user: live.Cluster, page: Page) -> None:
+    script = "test $GPULEASE_ARRAY_INDEX = 0 || test $GPULEASE_ATTEMPT -gt 1"
+    array = user.run("submit --array 0-2 --name flaky -- sh -c", script)["id"]
+    page.goto(user.link())
+    expect(region(page, "Totals")).to_be_visible()
+    go(page, "#/jobs?q=flaky")
+    expect(rows(page)).to_contain_text(["1 succeeded2 failed"])
+    page.get_by_label(f"Tick array {array}").check()
+    confirm(page, "Requeue failed", "Requeue 2 jobs")
+    expect(rows(page)).to_have_text([re.compile(r"\(array of 3\)3 succeeded")])
+    assert [user.call("GetLease", id=array + index)["attempt"] for index in range(3)] == [1, 2, 2]
+
+    # The history has a row for each end, and the search lists a job as it is now.
+    page.get_by_label("Outcome").select_option("failed")
+    expect(page.get_by_text("No job matches.")).to_be_visible()
+
+
+def test_a_held_job_is_updated_released_and_requeued_from_its_page(user: live.Cluster, page: Page) -> None:
+    job = user.run("submit --hold --begin 2h --time 1h -- sleep 600")["id"]
+    page.goto(user.link())
+    expect(region(page, "Totals")).to_be_visible()
+    go(page, f"#/job/{job}")
+    expect(fact(page, "Begins")).to_contain_text("no sooner than")
+    page.get_by_role("button", name="Update").click()
+    dialog = page.get_by_role("dialog")
+    for label, text in (("Name", "renamed"), ("GPUs on each node", "2"), ("Time limit", "soon"), ("Priority", "9999")):
+        dialog.get_by_label(label, exact=True).fill(text)
+    dialog.get_by_label("Do not wait for").check()
+    for label, fault, text in (("Time limit", "is not a duration", "1d 12h"), ("Priority", "9999", "-3")):
+        dialog.get_by_role("button", name="Update the job").click()
+        expect(dialog.get_by_role("alert")).to_contain_text(fault)
+        dialog.get_by_label(label).fill(text)
+    dialog.get_by_role("button", name="Update the job").click()
+    expect(page.locator(".title")).to_contain_text("renamedpaused")
+    for name, value in (("Time limit", "1d 12h"), ("Asks for", "2 GPUs"), ("Priority", "-3")):
+        expect(fact(page, name)).to_have_text(value)
+
+    confirm(page, "Resume", "Resume the job")
+    expect(page.locator(".title")).to_contain_text("running")
+    confirm(page, "Requeue", "Requeue the job")
+    expect(region(page, "Attempts").locator("tbody tr")).to_have_count(2)
+    user.run(f"cancel {job}")
+
+
 def test_a_jobs_page_has_its_gpus_its_command_and_its_times(user: live.Cluster, page: Page) -> None:
     job = user.run("submit --wait --gpus 2 -- sh -c", 'echo "it\'s $0"', "a  b", "")
     page.goto(user.link())

@@ -9,10 +9,13 @@ import { Log } from "../log.js";
 import { badge, bar, card, countdown, empty, eventList, facts, filter, jobsLink, key, nodeLink, startOf, table } from "../parts.js";
 import { lastList } from "./jobs.js";
 
-/** What a job is doing from each kind of event on. Any other that is an outcome ends it. @type {Record<string, string>} */
-const PHASES = { submitted: "waiting", requeued: "waiting", resumed: "waiting", granted: "running", notice: "under notice", paused: "paused" };
+/** What a job is doing from each kind of event on. One that has ended may be requeued. @type {Record<string, string>} */
+const PHASES = {
+  submitted: "waiting", requeued: "waiting", resumed: "waiting", granted: "running", notice: "under notice", paused: "paused",
+  succeeded: "ended", failed: "ended", cancelled: "ended", timed_out: "ended", preempted: "ended",
+};
 /** @type {Record<string, string>} */
-const COLOURS = { waiting: "kept", running: "accent", "under notice": "warn", paused: "out" };
+const COLOURS = { waiting: "kept", running: "accent", "under notice": "warn", paused: "out", ended: "free" };
 const [EVENTS, NODES, GPUS] = [40, 16, 64];
 /** An explanation takes time from the leader's loop, so it is asked for less often, and less still if it is slow. */
 const [EXPLAIN_MS, EXPLAIN_TIMES] = [5000, 50];
@@ -24,6 +27,7 @@ const isForgotten = (error) => error instanceof Refusal && error.kind === "not_f
 /** @param {Lease} lease @param {Happening[]} events */
 function timeline(lease, events) {
   const turns = events.filter((it) => it.kind in PHASES);
+  if (PHASES[turns.at(-1)?.kind ?? ""] === "ended") turns.pop();
   if (!turns.length) return empty("The cluster no longer has its events.");
   const end = lease.status.endsWith("ENDED") ? events[events.length - 1].unix_ms : Math.max(Date.now(), turns[turns.length - 1].unix_ms);
   const phases = turns.map((it, at) => ({ name: PHASES[it.kind], ms: (turns[at + 1]?.unix_ms ?? end) - it.unix_ms }));
@@ -102,7 +106,7 @@ export function job(place) {
   let lease;
   /** @type {{events: Happening[], after?: number, samples: JobSample[], why?: Explanation, explainAt: number, gpus: Map<string, Gpu>, gpusAt: number}} */
   const known = { events: [], samples: [], explainAt: 0, gpus: new Map(), gpusAt: 0 };
-  /** @type {Awaited<ReturnType<typeof rightsOf>>} */
+  /** @type {Rights} */
   let rights;
   const mayRead = () => lease.job && rights.owns(lease);
 
@@ -153,8 +157,10 @@ export function job(place) {
           ["Array", details?.array !== undefined && [jobsLink({ array: String(details.array) }, `${details.array}, of ${count(details.array_size ?? 0, "job")}`)]],
           ["Id", details?.array !== undefined && id],
           ["Asks for", gpusOf(asked)], ["CPUs", asked.cpu_milli ? number(asked.cpu_milli / 1000) : ""], ["Memory", asked.memory_mib ? size(asked.memory_mib) : ""],
-          ["Priority", lease.effective_priority], ["Submitted", when(lease.submitted_unix_ms)], ["Has run", lease.run_ms && span(lease.run_ms)],
+          ["Priority", lease.effective_priority - asked.nice], ["Submitted", when(lease.submitted_unix_ms)], ["Has run", lease.run_ms && span(lease.run_ms)],
           ["Started", lease.started_unix_ms && when(lease.started_unix_ms)], ["Ended", lease.ended_unix_ms && when(lease.ended_unix_ms)],
+          ["Begins", details?.begin_unix_ms && `no sooner than ${when(details.begin_unix_ms)}`],
+          ["Can be requeued until", details?.requeue_until_unix_ms && when(details.requeue_until_unix_ms)],
           ["Time left", lease.time_left_ms && span(lease.time_left_ms)],
           ["Time limit", asked.time_limit_ms && span(asked.time_limit_ms)], ["Grace", asked.grace_ms && span(asked.grace_ms)],
           ["Last checkpoint", details?.checkpointed_unix_ms && when(details.checkpointed_unix_ms)],

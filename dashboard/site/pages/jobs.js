@@ -62,7 +62,7 @@ export function jobs(place) {
   const search = new Search(message, trail.at(-1) ?? "", message.array ? MEMBERS : ROWS);
   /** @type {Set<string>} */
   const ticked = new Set();
-  /** @type {Awaited<ReturnType<typeof rightsOf>>} */
+  /** @type {Rights} */
   let rights;
   /** What is wrong with the search. It is shown below the fields, which must stay. */
   let fault = "";
