@@ -84,11 +84,11 @@ export class GpuHours {
     const label = (name) => (name === undefined ? h("span.dim", null, "none")
       : isDated || by === "model" ? h("span.name", null, name) : h("a.name", { href: place.with({ [by]: name, by: by === "user" ? "project" : "user" }) }, name));
     const figures = (/** @type {number} */ hours) => [HOURS.format(hours), percent(hours / total)];
-    const rows = shown.map((row) => [label(row[by]), h("div.wide", null, bar([[row.gpu_hours, "accent"]], largest)), ...figures(row.gpu_hours)]);
+    const rows = shown.map((row) => [label(row[by]), ...figures(row.gpu_hours), h("div.wide", null, bar([[row.gpu_hours, "accent"]], largest))]);
     const rest = all.slice(shown.length);
     const onclick = () => ((this.showsAll = true), place.redraw());
-    const restRow = [h("button.small", { onclick }, `Show ${count(rest.length, `more ${by}`)}`), "", ...figures(rest.reduce((sum, row) => sum + row.gpu_hours, 0))];
-    return table([by[0].toUpperCase() + by.slice(1), "", "#GPU-hours", "#Part"], rest.length ? [...rows, restRow] : rows, "Nothing ran in this range.");
+    const restRow = [h("button.small", { onclick }, `Show ${count(rest.length, `more ${by}`)}`), ...figures(rest.reduce((sum, row) => sum + row.gpu_hours, 0)), ""];
+    return table([by[0].toUpperCase() + by.slice(1), "#GPU-hours", "#Part", ""], rest.length ? [...rows, restRow] : rows, "Nothing ran in this range.");
   }
 
   /** @param {{all: Answers["SumUsage"], own: number}} sums */
@@ -117,7 +117,7 @@ export class GpuHours {
     const date = (/** @type {string} */ key, /** @type {string} */ label) => h("label.check.dim", null, label, filter(place, key, label, "", "date"));
     return card("GPU-hours", tools,
       h("div.selectors", null, choice(place, "range", Object.keys(RANGES), { from: "", through: "" }, !this.hasDates), date("from", "From"), date("through", "Through")),
-      h("div.selectors", null, choice(place, "by", COLUMNS), filter(place, "user", "User"), filter(place, "queue", "Queue"), filter(place, "project", "Project")),
+      h("div.selectors", null, h("span.dim", null, "By"), choice(place, "by", COLUMNS), h("span.dim", null, "Only"), filter(place, "user", "User"), filter(place, "queue", "Queue"), filter(place, "project", "Project")),
       sums ? this.result(sums) : h("p.problem", { role: "alert" }, this.fault));
   }
 }

@@ -131,7 +131,10 @@ impl Planner {
             group
                 .ruled_out
                 .push((wording::rejection(ledger, &rejection, shortage, &first.user), nodes.len() as u64));
-            group.remedies.extend(remedies::for_rejection(ledger, &first, &rejection, shortage));
+            // Lifting a rule does not help on nodes whose GPUs are of no use to the job.
+            if nodes.iter().flat_map(|state| &state.node.gpus).any(|gpu| candidate.shape.accepts(&gpu.kind)) {
+                group.remedies.extend(remedies::for_rejection(ledger, &first, &rejection, shortage));
+            }
             match rejection {
                 Rejection::ReservedForJob(holder) => {
                     in_the_way.extend(blockers::of_backfill_reservation(ledger, holder))
