@@ -86,8 +86,8 @@ fn a_search_reaches_past_more_jobs_than_one_page_looks_at_or_the_ledger_remember
     let cluster = Cluster::single("1xT4");
     cluster.json("acquire --ttl 10m");
     let ids = ["--name needle", "--array 1-10000", "--array 1-10000", "--array 1-10000"].map(|flags| {
-        let id = cluster.submit(flags, "true");
-        cluster.run(&format!("cancel {id}")).exits(0);
+        let id = cluster.submit(&format!("--timeout 90s {flags}"), "true");
+        cluster.run(&format!("cancel --timeout 90s {id}")).exits(0);
         id
     });
     let (token, search) = (cluster.config().token, json!({"text": "needle"}));

@@ -19,7 +19,7 @@ pub fn for_obstacle(ledger: &Ledger, lease: &Lease, obstacle: &Obstacle) -> Vec<
         Obstacle::Throttle(_) => {
             let array =
                 lease.job.as_ref().and_then(|job| job.throttle()).map_or(lease.id, |(array, _)| array);
-            format!("raise the throttle of array {array} with `gpulease update`")
+            format!("run `gpulease update {array} --throttle N`, with a higher number")
         }
         Obstacle::Limit { queue, .. } | Obstacle::Behind { ceiling: Ceiling::Limit(queue), .. } => {
             format!("raise `queues.{queue}.limit`")
