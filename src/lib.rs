@@ -80,6 +80,9 @@ pub mod shim;
 #[cfg(feature = "program")]
 #[doc(hidden)]
 pub mod sim;
+#[cfg(feature = "program")]
+#[doc(hidden)]
+pub mod slurm;
 
 pub use client::{Client, Error, Held, JobStream, Notice};
 #[doc(inline)]

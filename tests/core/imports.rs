@@ -37,6 +37,7 @@ const ALLOWED: &[(&str, &[&str])] = &[
     ("shim", &["model", "input", "config", "client", "device", "process"]),
     ("agent", &["model", "wire", "input", "config", "client", "device", "shim", "process"]),
     ("local", &["model", "wire", "input", "config", "raft", "client", "agent"]),
+    ("slurm", &["model", "wire", "input", "config", "client", "process", "shim"]),
 ];
 const MAY_USE_ANYTHING: [&str; 3] = ["cli", "main", "lib"];
 

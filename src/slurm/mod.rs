@@ -1,0 +1,4 @@
+//! Slurm's commands, as clients of the public API.
+
+pub mod allocation;
+pub mod options;
