@@ -225,6 +225,9 @@ pub enum Command {
     /// Try the scheduler on a trace, without a cluster
     #[command(subcommand)]
     Sim(sim::Command),
+    /// Install Slurm's commands, run one of them (`slurm squeue --me`), or turn a slurm.conf into a policy
+    #[command(subcommand)]
+    Slurm(super::slurm::Command),
     /// Print the script that completes these commands in a shell
     Completions {
         /// The shell

@@ -14,6 +14,7 @@ mod output;
 mod request;
 mod signals;
 mod sim;
+mod slurm;
 mod tunnels;
 
 use std::process::ExitCode;
@@ -46,6 +47,9 @@ fn run_helper() -> Option<std::io::Result<()>> {
 }
 
 pub fn main() -> ExitCode {
+    if let Some(invocation) = crate::slurm::Invocation::of_process() {
+        return invocation.main();
+    }
     if let Some(result) = run_helper() {
         return result.map_or_else(|error| Failure::new(error).report(false), |()| ExitCode::SUCCESS);
     }
@@ -53,6 +57,11 @@ pub fn main() -> ExitCode {
         Ok(cli) => cli,
         Err(error) => return failure::report_usage(&error),
     };
+    if let Command::Slurm(command) = &command
+        && let Some(invocation) = command.invocation(&global)
+    {
+        return invocation.main();
+    }
     if matches!(command, Command::Serve(_) | Command::Agent(_)) {
         // SAFETY: no thread has been started yet.
         unsafe { admin::join_token::erase() };
@@ -130,6 +139,7 @@ async fn run(global: &Global, command: Command) -> Outcome {
         Command::Man { dir } => manual::man(&dir),
         Command::Replay(args) => leases::replay::run(global, args).await,
         Command::Bench(args) => admin::bench::run(global, args).await,
+        Command::Slurm(command) => slurm::run(global, command),
         Command::Sim(command) => sim::run(global, command),
     }
 }
