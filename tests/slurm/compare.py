@@ -36,7 +36,7 @@ def main() -> int:
     args = parser.parse_args()
     if args.shell:
         with site_with(args.shell) as site:
-            return subprocess.run(site.enter(as_user(["bash"]), site.home)).returncode
+            return subprocess.run(site.enter(as_user(["bash"]), site.home), check=False).returncode
 
     every = casebook.read()
     cases = [c for c in every if any(fnmatch(name, given) for name in (c.name, c.file.stem) for given in args.names)]

@@ -30,7 +30,7 @@ def normalize(text: str, directory: Path) -> str:
 
     text = NOISE.sub("", text.replace(str(directory), "DIR"))
     text = re.sub(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d", "YYYY-MM-DDThh:mm:ss", text)
-    return tidy(re.sub(r"(?<![1-9])5[0-8]\d\d(?!\d)", name, text))
+    return tidy(re.sub(r"(?<![1-9])1[1-4]\d\d(?!\d)", name, text))
 
 
 def run_case(site: Sandbox, case: Case, patience: int) -> str:
@@ -41,7 +41,10 @@ def run_case(site: Sandbox, case: Case, patience: int) -> str:
     # A file and not a pipe, which a process that is left behind would keep open.
     with output.open("a") as file:
         command = site.enter(as_user([*limit, "bash", script]), directory)
-        if subprocess.run(command, stdin=subprocess.DEVNULL, stdout=file, stderr=file).returncode in (124, 137):
+        if subprocess.run(command, stdin=subprocess.DEVNULL, stdout=file, stderr=file, check=False).returncode in (
+            124,
+            137,
+        ):
             file.write("[the case did not end]\n")
     answer = normalize(output.read_text(errors="replace"), directory)
     if not site.succeeds(*as_user([*limit, "sh", "-c", CLEAN_UP])):

@@ -39,7 +39,7 @@ NODES = [Node(f"n{n}", f"10.77.0.1{n}", "v100" if n == 4 else "a100") for n in r
 
 def is_possible() -> bool:
     """Whether this account may make the namespaces."""
-    return subprocess.run([*UNSHARE, "ip", "link", "set", "lo", "up"], capture_output=True).returncode == 0
+    return subprocess.run([*UNSHARE, "ip", "link", "set", "lo", "up"], capture_output=True, check=False).returncode == 0
 
 
 def until(what: str, holds: Callable[[], object], patience: float = 120) -> None:
@@ -77,13 +77,16 @@ class Sandbox:
         return [*self._nsenter, "env", "-i", f"--chdir={where or self.directory}", *variables, *words]
 
     def call(self, *words: str | Path) -> str:
-        done = subprocess.run(self.enter(words), stdin=subprocess.DEVNULL, capture_output=True, text=True)
+        done = subprocess.run(self.enter(words), stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False)
         if done.returncode:
             raise RuntimeError(f"{shlex.join(map(str, words))}: {done.stdout}{done.stderr}")
         return done.stdout.strip()
 
     def succeeds(self, *words: str | Path) -> bool:
-        return subprocess.run(self.enter(words), stdin=subprocess.DEVNULL, capture_output=True).returncode == 0
+        return (
+            subprocess.run(self.enter(words), stdin=subprocess.DEVNULL, capture_output=True, check=False).returncode
+            == 0
+        )
 
     def start(self, name: str, words: Words) -> None:
         with (self.directory / f"{name}.log").open("w") as log:
@@ -108,9 +111,16 @@ class Sandbox:
         }
         steps = ["hostname login", "ip link set lo up", "mount -t tmpfs none /dev/shm", "mount -t tmpfs none /var/tmp"]
         steps += [f"ip address add {address}/32 dev lo" for address, _ in hosts[1:]]
+        # A mount on /etc/passwd alone would vanish when someone on the machine adds an account.
+        etc, real_etc = self.directory / "etc", self.directory / "real-etc"
+        etc.mkdir()
+        real_etc.mkdir()
         for name, text in files.items():
-            (self.directory / name).write_text(text)
-            steps.append(f"mount --bind {name} /etc/{name}")
+            (etc / name).write_text(text)
+        for entry in Path("/etc").iterdir():
+            if entry.name not in files:
+                (etc / entry.name).symlink_to(entry.readlink() if entry.is_symlink() else real_etc / entry.name)
+        steps += ["mount --rbind /etc real-etc", "mount --bind etc /etc"]
         self.call("sh", "-ec", "\n".join(steps))
         self.home.mkdir()
         self.give_to_user(self.home)

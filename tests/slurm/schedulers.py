@@ -10,7 +10,7 @@ from pathlib import Path
 from sandbox import IS_ROOT, NODES, SYSTEM_PATH, USER, Sandbox, as_user, on_node, sandbox, until
 
 # Under both, ids start here, so that an id can be told from every other number in an answer.
-FIRST_JOB_ID = 5001
+FIRST_JOB_ID = 1101
 BINARY = Path(os.environ.get("GPULEASE_BIN") or Path(__file__).resolve().parents[2] / "target/debug/gpulease")
 
 SLURM_CONF = """
@@ -126,7 +126,7 @@ def start_gpulease(site: Sandbox) -> None:
         return [node["state"] for node in json.loads(site.call(*admin, "nodes", "--json"))] == ["up"] * len(NODES)
 
     until("the agents have joined", nodes_are_up)
-    site.call(*admin, "submit", "--hold", "--gpus=0", f"--array=2-{FIRST_JOB_ID}", "--", "true")
+    site.call(*admin, "submit", "--hold", f"--user={USER}", "--gpus=0", f"--array=2-{FIRST_JOB_ID}", "--", "true")
     site.call(*admin, "cancel", "1")
     (directory / "policy.toml").write_text(POLICY)
     site.call(*admin, "policy", "apply", "policy.toml")
