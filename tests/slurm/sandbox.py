@@ -39,7 +39,7 @@ NODES = [Node(f"n{n}", f"10.77.0.1{n}", "v100" if n == 4 else "a100") for n in r
 
 def is_possible() -> bool:
     """Whether this account may make the namespaces."""
-    return subprocess.run([*UNSHARE, "ip", "link", "set", "lo", "up"], capture_output=True, check=False).returncode == 0
+    return subprocess.run([*UNSHARE, "ip", "link", "add", "type", "veth"], capture_output=True, check=False).returncode == 0
 
 
 def until(what: str, holds: Callable[[], object], patience: float = 120) -> None:
@@ -110,7 +110,9 @@ class Sandbox:
             "group": f"root:x:0:\n{USER}:x:{USER_ID}:\n",
         }
         steps = ["hostname login", "ip link set lo up", "mount -t tmpfs none /dev/shm", "mount -t tmpfs none /var/tmp"]
-        steps += [f"ip address add {address}/32 dev lo" for address, _ in hosts[1:]]
+        # Open MPI refuses a machine that has only a loopback.
+        steps += ["ip link add site up type veth peer name other", "ip link set other up"]
+        steps += [f"ip address add {address}/24 dev site" for address, _ in hosts[1:]]
         # A mount on /etc/passwd alone would vanish when someone on the machine adds an account.
         etc, real_etc = self.directory / "etc", self.directory / "real-etc"
         etc.mkdir()
@@ -118,7 +120,7 @@ class Sandbox:
         for name, text in files.items():
             (etc / name).write_text(text)
         for entry in Path("/etc").iterdir():
-            if entry.name not in files:
+            if entry.name not in (*files, "slurm", "gpulease"):
                 (etc / entry.name).symlink_to(entry.readlink() if entry.is_symlink() else real_etc / entry.name)
         steps += ["mount --rbind /etc real-etc", "mount --bind etc /etc"]
         self.call("sh", "-ec", "\n".join(steps))

@@ -70,7 +70,7 @@ def start_accounting(site: Sandbox) -> None:
     socket = f"--socket={site.directory}/database.socket"
     site.start("mariadb", ["mariadbd", *options, socket, "--user=root", "--skip-grant-tables"])
     until("MariaDB answers", lambda: site.succeeds("mariadb-admin", "--no-defaults", socket, "ping"))
-    config = site.directory / "slurmdbd.conf"
+    config = site.directory / "etc/slurm/slurmdbd.conf"
     config.write_text(SLURMDBD_CONF.format(dir=site.directory))
     config.chmod(0o600)
     site.start("slurmdbd", ["slurmdbd", "-D"])
@@ -87,9 +87,9 @@ def start_slurm(site: Sandbox) -> None:
         config += f"Gres=gpu:{node.model}:{node.gpus} Features={node.model}\n"
         gres += f"NodeName={node.name} Name=gpu Type={node.model} File={directory}/gpu[0-{node.gpus - 1}]"
         gres += " Flags=nvidia_gpu_env\n"
-    (directory / "slurm.conf").write_text(config)
-    (directory / "gres.conf").write_text(gres)
-    site.variables["SLURM_CONF"] = str(directory / "slurm.conf")
+    (directory / "etc/slurm").mkdir()
+    (directory / "etc/slurm/slurm.conf").write_text(config)
+    (directory / "etc/slurm/gres.conf").write_text(gres)
     for index in range(NODES[0].gpus):
         site.call("mknod", f"gpu{index}", "c", "1", "3")
     site.call("mungekey", "--create", "--keyfile=munge.key")

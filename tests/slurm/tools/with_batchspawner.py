@@ -33,7 +33,7 @@ c.JupyterHub.services = [dict(name="check", api_token="{TOKEN}")]
 c.JupyterHub.load_roles = [dict(name="check", services=["check"], scopes=["admin:users", "servers", "access:servers"])]
 c.JupyterHub.spawner_class = "batchspawner.SlurmSpawner"
 c.Spawner.start_timeout = c.Spawner.http_timeout = 180
-c.Spawner.env_keep = ["PATH", "SLURM_CONF"]
+c.Spawner.env_keep = ["PATH"]
 c.SlurmSpawner.exec_prefix = ""  # The hub runs as the user, and needs no sudo.
 c.SlurmSpawner.req_partition = "short"
 c.SlurmSpawner.req_runtime = "00:10:00"

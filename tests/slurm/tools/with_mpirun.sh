@@ -19,7 +19,7 @@ int main(void) {
 }
 END
 mpicc total.c -o total
-# The site's only interface is the loopback, and its nodes claim more cores than the machine has.
-export OMPI_MCA_btl=self,tcp OMPI_MCA_btl_tcp_if_include=lo OMPI_MCA_hwloc_base_binding_policy=none
+# The site's nodes claim more cores than the machine has.
+export OMPI_MCA_hwloc_base_binding_policy=none
 sbatch --wait -w 'n[1-3]' --ntasks-per-node=2 --output=mpi.out --wrap 'mpirun ./total'
 grep ^rank mpi.out | sort | diff - <(printf 'rank %s of 6 on %s has the sum 15\n' 0 n1 1 n1 2 n2 3 n2 4 n3 5 n3)
