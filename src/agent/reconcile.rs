@@ -10,7 +10,6 @@ use tokio::time::{Instant, MissedTickBehavior, sleep_until, timeout_at};
 
 use super::home::Home;
 use super::jobs::relay;
-use super::jobs::snapshots::Snapshots;
 use super::jobs::streams::Streams;
 use super::news::NewsSender;
 use super::readiness::Readiness;
@@ -67,8 +66,7 @@ pub async fn run(
     let cluster = home.cluster.clone();
     let (news_sender, mut inbox) = NewsSender::open();
     let client = Client::new(config)?.with_timeout(CALL_TIMEOUT);
-    let snapshots = Snapshots::new(home.dir(), &settings.name, client.clone());
-    let mut state = State::new(settings, home, &cluster, snapshots, news_sender)?;
+    let mut state = State::new(settings, home, &cluster, client.clone(), news_sender)?;
     let due = Instant::now() + FIRST_LOOK;
     ready();
     while (!state.has_findings() || state.readiness == Readiness::Unknown)

@@ -55,6 +55,8 @@ pub struct State {
     pub(super) maintenance: Maintenance,
     pub(super) check_runner: CheckRunner,
     pub(super) snapshots: Arc<Snapshots>,
+    /// Only for making jobs' credentials.
+    pub(super) client: crate::client::Client,
     pub(super) news: NewsSender,
     pub(super) attempts: BTreeMap<FencingToken, Attempt>,
     /// Those of `attempts` that have not ended.
@@ -77,11 +79,12 @@ impl State {
         settings: Settings,
         home: Home,
         cluster: &str,
-        snapshots: Snapshots,
+        client: crate::client::Client,
         news: NewsSender,
     ) -> io::Result<State> {
         let (machine, dir, tenants) = (Machine::examine(&settings), home.dir(), watch::Sender::default());
         let mps = settings.mps_control(cluster);
+        let snapshots = Snapshots::new(dir, &settings.name, client.clone());
         let driver = Arc::new(Driver::new(&settings, dir, mps.clone(), tenants.subscribe(), news.clone()));
         let check_runner = CheckRunner {
             checks: Checks::new(settings.checks.clone(), &settings.name, dir, news.clone()).into(),
@@ -108,6 +111,7 @@ impl State {
             occupancy: Occupancy::default(),
             check_runner,
             snapshots: snapshots.into(),
+            client,
             news,
             attempts: BTreeMap::new(),
             tenants,
@@ -192,6 +196,9 @@ impl State {
             self.launches.retain(|token, _| wants.contains_key(token));
             for wanted in &wanted {
                 self.recognize(wanted, Some(wanted.token) <= backup_token, is_recovering);
+                if wanted.is_released {
+                    self.release(wanted.token);
+                }
             }
             self.recollection = backup_token.filter(|_| is_recovering).map(Recollection::after);
         }

@@ -32,6 +32,20 @@ impl Pace {
 }
 
 impl Client {
+    /// The text of the config with which the attempt `launch` calls the cluster. This is its agent's client.
+    pub(crate) fn config_for_job(&self, launch: &api::Launch) -> String {
+        let endpoints = &self.shared.endpoints;
+        let token = crate::wire::JobToken::issue(
+            endpoints.token(),
+            launch.id,
+            launch.token,
+            launch.submitted_unix_ms,
+        );
+        let addresses = endpoints.list().iter().map(|link| link.address.clone()).collect();
+        let config = crate::config::ClientConfig::new(addresses, token, endpoints.trust().text().into());
+        toml::to_string(&config).expect("it has only text")
+    }
+
     /// Returns the answer, and when the try that got it was sent.
     pub(crate) async fn report(&self, call: api::ReportRequest) -> Result<(api::ReportResponse, Time)> {
         rpc!(self, Kind::Change, AgentsClient<_>, report, call).await.map(|it| (it.answer, it.sent))

@@ -11,6 +11,10 @@ use super::files::{self, Draft, at};
 use crate::input::{FileError, Source};
 
 const SYSTEM_CONFIG: &str = "/etc/gpulease/client.toml";
+/// Inside a job, the file that has the job's own credentials.
+pub const JOB_CONFIG_VARIABLE: &str = "GPULEASE_JOB_CONFIG";
+/// Inside a job, the `GPULEASE_CONFIG` that it was submitted with.
+pub const SUBMITTED_CONFIG_VARIABLE: &str = "GPULEASE_SUBMITTED_CONFIG";
 
 /// All that a client needs. It holds a secret, so keep the file to its owner.
 #[derive(Clone, Serialize, Deserialize)]
@@ -66,19 +70,32 @@ impl ClientConfig {
     }
 
     /// Reads `$GPULEASE_CONFIG`, else the file that a default `gpulease up` wrote, else that of
-    /// `gpulease login`, else the system's.
+    /// `gpulease login`, else inside a job the job's own, else the system's.
     pub fn find() -> Result<ClientConfig, FileError> {
         let local = default_dir().map(|dir| dir.join("client.toml"));
+        let of_job = env_path(JOB_CONFIG_VARIABLE);
         let usual = || {
-            local.iter().cloned().chain(login_file()).chain([SYSTEM_CONFIG.into()]).find(|path| path.exists())
+            let own = local.iter().cloned().chain(login_file()).chain(of_job.clone());
+            own.chain([SYSTEM_CONFIG.into()]).find(|path| path.exists())
         };
-        match env_path("GPULEASE_CONFIG").or_else(usual) {
+        // The file that a job was submitted with need not be on its node, or be for its account to read.
+        let is_out_of_reach = |path: &PathBuf| {
+            env_path(SUBMITTED_CONFIG_VARIABLE).as_ref() == Some(path) && std::fs::File::open(path).is_err()
+        };
+        let named = env_path("GPULEASE_CONFIG");
+        let stand_in = of_job.clone().filter(|_| named.as_ref().is_some_and(is_out_of_reach));
+        match stand_in.or(named).or_else(usual) {
             Some(path) => ClientConfig::load(path),
             None => {
                 let problem = "does not exist; start a cluster with `gpulease up`, run `gpulease login`, or name a config with --config or GPULEASE_CONFIG";
                 Err(FileError::new(local.as_deref().unwrap_or(Path::new(SYSTEM_CONFIG)), problem))
             }
         }
+    }
+
+    /// Inside a job, the job's own credentials. They act as its owner until the attempt is over.
+    pub fn of_own_job() -> Option<Result<ClientConfig, FileError>> {
+        env_path(JOB_CONFIG_VARIABLE).map(ClientConfig::load)
     }
 
     /// Writes the config with mode 0600.

@@ -15,7 +15,9 @@ pub mod tls;
 mod trust;
 
 pub use authority::life_left;
-pub use client::{ClientConfig, default_dir, login_file, origin_of};
+pub use client::{
+    ClientConfig, JOB_CONFIG_VARIABLE, SUBMITTED_CONFIG_VARIABLE, default_dir, login_file, origin_of,
+};
 pub use coordinator::{CoordinatorConfig, Member, Roll, Tuning, check_address, host_of};
 pub use dashboard::DashboardCertificate;
 pub use extras::{BackupPlan, Dashboard, Webhook};
@@ -53,4 +55,10 @@ pub fn own_program(command: &str) -> std::process::Command {
     let mut program = std::process::Command::new("/proc/self/exe");
     std::os::unix::process::CommandExt::arg0(&mut program, "gpulease").arg(command);
     program
+}
+
+/// The path of this program's file, for other programs to run. After an upgrade, the new version is there.
+pub fn own_path() -> std::io::Result<std::path::PathBuf> {
+    let path = std::env::current_exe()?;
+    Ok(path.to_str().and_then(|text| text.strip_suffix(" (deleted)")).map_or(path.clone(), Into::into))
 }

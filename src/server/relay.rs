@@ -15,10 +15,8 @@ use super::kept::output::key_of;
 use super::shares::SharedPool;
 use crate::access;
 use crate::ledger::Ledger;
-use crate::model::{
-    AttemptIdentity, Caller, FencingToken, NodeName, Refusal, RefusalKind, SecretHash, UserName, limits,
-};
-use crate::wire::{self, api, unavailable};
+use crate::model::{AttemptIdentity, Caller, FencingToken, NodeName, Refusal, RefusalKind, UserName, limits};
+use crate::wire::{self, Bearer, api, unavailable};
 
 /// How long an agent may take, beyond the longest wait that an errand can ask for.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -199,13 +197,13 @@ fn starts_a_command(call: &api::RelayRequest) -> bool {
 impl Coordinator {
     pub(super) async fn run_errand(
         &self,
-        hash: &SecretHash,
+        bearer: &Bearer,
         call: api::RelayRequest,
     ) -> Result<api::ErrandResult> {
         wire::check_errand(call.errand.as_ref().unwrap_or(&api::Errand::default()))?;
         let mut route = self.route.clone();
         route.mark_unchanged();
-        let (applied, caller) = self.read(hash).await?;
+        let (applied, caller) = self.read(bearer).await?;
         let (node, token, is_wanted) = address(&applied.ledger, &caller, &call)?;
         let identity = applied.ledger.lease(call.id).map(|lease| AttemptIdentity::of(lease, call.attempt));
         let owner = applied.ledger.lease(call.id).map(|lease| lease.user.clone());

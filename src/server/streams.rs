@@ -27,12 +27,10 @@ use super::shares::SharedPool;
 use super::{Coordinator, relay};
 use crate::access::{self, Needs};
 use crate::config::{random_hex, random_number, tls};
-use crate::model::{
-    AttemptIdentity, Caller, FencingToken, NodeName, Refusal, RefusalKind, SecretHash, Span, limits,
-};
+use crate::model::{AttemptIdentity, Caller, FencingToken, NodeName, Refusal, RefusalKind, Span, limits};
 use crate::raft::{Applied, Threads};
 use crate::wire::api::stream_hello::Side;
-use crate::wire::{self, api, hash_secret, streams};
+use crate::wire::{self, Bearer, api, hash_secret, streams};
 
 /// How long a ticket is good for.
 const PAIRING_WAIT: Duration = Duration::from_secs(20);
@@ -71,15 +69,15 @@ impl Streams {
 
 /// What the agent shows to be joined to a client. It depends on the client's token and on the attempt, so the
 /// coordinator that carries a stream watches the very token and attempt that the leader has let in.
-fn pairing(key: &str, token: &SecretHash, part: &api::JobPart) -> String {
+fn pairing(key: &str, token: &Bearer, part: &api::JobPart) -> String {
     let api::JobPart { id, attempt, rank } = part;
-    hex::encode(hash_secret(&format!("{} {id} {attempt} {rank} {key}", hex::encode(token.0))).0)
+    hex::encode(hash_secret(&format!("{} {id} {attempt} {rank} {key}", hex::encode(token.hash.0))).0)
 }
 
 /// The caller and the attempt's place, for as long as this token may have a stream there.
 fn allow(
     applied: &Applied,
-    token: &SecretHash,
+    token: &Bearer,
     &api::JobPart { id, attempt, rank }: &api::JobPart,
 ) -> Result<(Caller, NodeName, FencingToken), Refusal> {
     let caller = identify(applied, token)?;
@@ -102,7 +100,7 @@ impl Coordinator {
     /// The leader's part.
     pub(super) async fn dispatch_stream(
         &self,
-        token: &SecretHash,
+        token: &Bearer,
         call: api::OpenStreamRequest,
     ) -> tonic::Result<api::OpenStreamResponse> {
         streams::check_target(call.target.as_ref()).map_err(Refusal::from)?;
@@ -152,7 +150,7 @@ impl Coordinator {
         let hello =
             timeout(tls::CONNECT_TIMEOUT, streams::receive::<api::StreamHello>(&mut connection)).await;
         let Ok(Ok(api::StreamHello { token, side: Some(side) })) = hello else { return };
-        let token = hash_secret(&token);
+        let token = Bearer::of(&token);
         match side {
             Side::Part(part) => self.serve_client(connection, &token, &part).await,
             Side::Pairing(pairing) => match self.take_waiting(&token, &pairing) {
@@ -162,11 +160,7 @@ impl Coordinator {
         }
     }
 
-    fn take_waiting(
-        &self,
-        token: &SecretHash,
-        pairing: &str,
-    ) -> Result<oneshot::Sender<Connection>, Refusal> {
+    fn take_waiting(&self, token: &Bearer, pairing: &str) -> Result<oneshot::Sender<Connection>, Refusal> {
         let agent = self.member.replica.peek(|applied| identify(applied, token))?;
         let mut waiting = self.streams.waiting();
         let nobody = || Refusal::new(RefusalKind::NotFound, "no client waits for that stream");
@@ -174,7 +168,7 @@ impl Coordinator {
         waiting.remove(pairing).map(|(_, client)| client).ok_or_else(nobody)
     }
 
-    async fn serve_client(&self, mut client: Connection, token: &SecretHash, part: &api::JobPart) {
+    async fn serve_client(&self, mut client: Connection, token: &Bearer, part: &api::JobPart) {
         let admit = || {
             let (caller, node, _) = self.member.replica.peek(|applied| allow(applied, token, part))?;
             self.confine_session(token, || false)?;
@@ -210,7 +204,7 @@ impl Coordinator {
     async fn await_agent(
         &self,
         client: &mut Connection,
-        token: &SecretHash,
+        token: &Bearer,
         part: &api::JobPart,
         node: NodeName,
     ) -> Option<Connection> {
@@ -233,7 +227,7 @@ impl Coordinator {
     }
 
     /// This runs on the ordinary threads, since one of low priority must never hold the replica's lock.
-    async fn await_reason_to_end(&self, token: &SecretHash, part: &api::JobPart) -> String {
+    async fn await_reason_to_end(&self, token: &Bearer, part: &api::JobPart) -> String {
         let (mut seen, mut advanced) = (0, Instant::now());
         loop {
             sleep(CHECK_INTERVAL).await;

@@ -58,6 +58,8 @@ pub struct Entry {
     pub port: Option<u16>,
     /// The command is an SSH server, which makes terminals.
     pub is_sshd: bool,
+    /// In place of running the command, it waits to be killed.
+    pub is_placeholder: bool,
 }
 
 /// The shim's end of the line to a process that is entering.
@@ -126,6 +128,9 @@ impl Entry {
             })?;
             let _unread = writeln!(io::stderr(), "gpulease: the job runs in {copy}");
         }
+        if self.is_placeholder {
+            return wait_to_be_killed().map_err(|error| Ending::node_fault(error.into()));
+        }
         std::env::set_current_dir(&self.directory)
             .map_err(|it| wrong("the directory", &self.directory.display(), it))?;
         for source in &self.mount_sources {
@@ -188,6 +193,16 @@ impl Entry {
             setrlimit(Resource::RLIMIT_NPROC, soft.min(most), hard.min(most))?;
         }
         Ok(())
+    }
+}
+
+/// No signal of the job's ends it. It has none of the job's variables to be found by, so it dies with its shim.
+fn wait_to_be_killed() -> nix::Result<Infallible> {
+    SigSet::all().thread_block()?;
+    nix::sys::prctl::set_pdeathsig(nix::sys::signal::Signal::SIGKILL)?;
+    nix::sys::prctl::set_name(c"gpulease-held")?;
+    loop {
+        nix::unistd::pause();
     }
 }
 

@@ -263,6 +263,7 @@ fn conclude(job: &Running, watch: &Watch, remains: &Remains) -> Ending {
         (Some(failure), ..) => return failure,
         (_, Some(why), _) => Ending::new(Blame::Loss, why),
         _ if let Some(stop) = &watch.stop => stop.clone(),
+        (.., None) if plan.is_held_only => return Ending { code: Some(0), ..Ending::default() },
         (.., None) if watch.was_pulling => {
             Ending::new(Blame::Nobody, "was stopped while its image was pulled")
         }

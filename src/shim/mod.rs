@@ -93,6 +93,9 @@ pub struct Desire {
     /// The machine is shutting down. That is a notice too, after which the job is requeued.
     #[serde(default)]
     pub is_shutting_down: bool,
+    /// The node was only held for steps, and the job's command has ended on another.
+    #[serde(default)]
+    pub is_released: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -144,6 +147,12 @@ pub struct Plan {
     pub umask: Option<u32>,
     /// Of two with one name, the later counts.
     pub variables: Vec<Variable>,
+    pub node_variables: NodeVariables,
+    /// The text of the config that has the job's own credentials.
+    pub client_config: String,
+    pub has_slurm_commands: bool,
+    /// The command runs on another node. Here a placeholder waits in its stead.
+    pub is_held_only: bool,
     pub signal: i32,
     pub grace_ms: u64,
     pub has_input: bool,
@@ -162,6 +171,14 @@ pub struct Plan {
     /// For all the processes of its account on this machine.
     pub account_processes: u64,
     pub desire: Desire,
+}
+
+/// Those among [`Plan::variables`] that the agent has set. A step's tasks get their own node's, and not their caller's.
+#[derive(Serialize, Deserialize)]
+pub struct NodeVariables {
+    /// The job's own win over these.
+    pub defaults: Vec<Variable>,
+    pub fixed: Vec<Variable>,
 }
 
 /// What an attempt has outside its directory.

@@ -1,5 +1,6 @@
 //! Sets up what a job needs, and says how its commands are to be entered.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
@@ -9,6 +10,32 @@ use super::account::Account;
 use super::enter::Entry;
 use super::{CHECKPOINT_FILE, NOTICE_FILE, Plan};
 use crate::config::files::{self, at};
+
+const CONFIG_FILE: &str = "client.toml";
+const SLURM_DIR: &str = "slurm-commands";
+const SLURM_COMMANDS: [&str; 11] = [
+    "sacct", "sacctmgr", "salloc", "sbatch", "scancel", "scontrol", "sinfo", "squeue", "srun", "sshare",
+    "sstat",
+];
+/// Keeps a container alive for steps, whatever signal the job gets.
+const HOLD_CONTAINER: &str =
+    "trap : HUP INT QUIT TERM USR1 USR2 ALRM XCPU; while :; do sleep 86400 & wait; done";
+
+fn link_slurm_commands(dir: &Path) -> io::Result<()> {
+    let program = crate::config::own_path()?;
+    fs::create_dir(dir)?;
+    fs::set_permissions(dir, fs::Permissions::from_mode(0o755))?;
+    SLURM_COMMANDS.iter().try_for_each(|name| std::os::unix::fs::symlink(&program, dir.join(name)))
+}
+
+/// Puts this attempt's links first. Those that another job or node has left on the path are of no use here.
+fn put_slurm_commands_on_path(variables: &mut BTreeMap<String, String>, files: &Path) {
+    if let Some(path) = variables.get_mut("PATH") {
+        let own = files.join(SLURM_DIR).to_string_lossy().into_owned();
+        let others = path.split(':').filter(|dir| !Path::new(dir).ends_with(SLURM_DIR));
+        *path = [own.as_str()].into_iter().chain(others).collect::<Vec<_>>().join(":");
+    }
+}
 
 /// Makes the job's cgroup and files. Their directory stays the shim's, so the job can put no link in it.
 /// Returns the lock on the scratch directory.
@@ -21,6 +48,10 @@ pub fn prepare(plan: &Plan, account: &Account) -> io::Result<Option<fs::File>> {
         file.write_all(bytes)
     };
     give(CHECKPOINT_FILE, &[]).map_err(at(dir))?;
+    give(CONFIG_FILE, plan.client_config.as_bytes()).map_err(at(dir))?;
+    if plan.has_slurm_commands {
+        link_slurm_commands(&dir.join(SLURM_DIR)).map_err(at(dir))?;
+    }
     if !plan.script.is_empty() {
         give("script", &plan.script).map_err(at(dir))?;
     }
@@ -45,6 +76,9 @@ pub fn write_notice(dir: &Path, grace: std::time::Duration) -> io::Result<()> {
 
 /// The job's own command. A script is given to its interpreter, since its disk may allow no programs.
 pub fn own_command(plan: &Plan) -> Vec<String> {
+    if plan.is_held_only && plan.footprint.is_apart() {
+        return ["sh", "-c", HOLD_CONTAINER].map(Into::into).into();
+    }
     if plan.script.is_empty() {
         return plan.command.clone();
     }
@@ -81,7 +115,14 @@ pub fn entry(
     variables.extend(plan.directory.as_ref().map(|path| ("PWD".into(), path.to_string_lossy().into())));
     let checkpoints = footprint.files.join(CHECKPOINT_FILE).to_string_lossy().into();
     variables.extend([footprint.mark(), ("GPULEASE_CHECKPOINT_FILE".into(), checkpoints)]);
+    let config = footprint.files.join(CONFIG_FILE).to_string_lossy().into();
+    variables.push((crate::config::JOB_CONFIG_VARIABLE.into(), config));
+    let mut variables: BTreeMap<_, _> = variables.into_iter().collect();
+    if plan.has_slurm_commands {
+        put_slurm_commands_on_path(&mut variables, &footprint.files);
+    }
     let entry = Entry {
+        is_placeholder: plan.is_held_only && !is_exec && !footprint.is_apart(),
         preparation: None,
         mount_sources: Vec::new(),
         pinning: plan.pinning.clone(),
@@ -92,12 +133,12 @@ pub fn entry(
         directory,
         umask: plan.umask,
         account_processes: Some(plan.account_processes),
-        output: plan.output.clone().filter(|_| !is_exec),
+        output: plan.output.clone().filter(|_| !is_exec && !plan.is_held_only),
         archive: plan.snapshot.as_ref().filter(|_| !is_exec).map(|snapshot| snapshot.archive.clone()),
         command,
         port: None,
         is_sshd: false,
-        variables: variables.into_iter().collect::<std::collections::BTreeMap<_, _>>().into_iter().collect(),
+        variables: variables.into_iter().collect(),
     };
     match container {
         Some(container) => container.wrap(plan, entry, has_terminal, is_exec),

@@ -64,6 +64,8 @@ pub struct Watch {
     pub was_pulling: bool,
     /// While some have yet to get the notice.
     signal_targets: Option<SignalTargets>,
+    /// The job's command has ended on another node.
+    is_released: bool,
     pub cut_off: Option<&'static str>,
     pub meter: Meter,
 }
@@ -103,7 +105,7 @@ impl Watch {
                 watch.cut_off.get_or_insert(SHUT_DOWN);
             }
             let is_grace_over = watch.frozen.is_none() && watch.kill_at.is_some_and(|time| now() >= time);
-            if watch.cut_off.is_some() || is_grace_over {
+            if watch.cut_off.is_some() || is_grace_over || watch.is_released {
                 return watch;
             }
             watch.meter.sample(job);
@@ -194,6 +196,7 @@ impl Watch {
 
     fn follow(&mut self, job: &Arc<Running>, desire: Desire) {
         self.fence = self.fence.max(desire.fence.map(Time));
+        self.is_released |= desire.is_released;
         if let Some(rate) = desire.output_bytes_per_second {
             job.own.output().bytes_per_second = rate.max(1);
         }

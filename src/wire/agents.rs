@@ -1,5 +1,7 @@
 //! What agents and the cluster say to each other.
 
+use prost::Message;
+
 use super::fleet::{hardware_from, identifier};
 use super::jobs::on_lost_to;
 use super::leases::slice_to;
@@ -12,6 +14,8 @@ use crate::model::{
 
 /// Below the range from which Linux picks ports for outgoing connections.
 const JOB_PORTS: std::ops::Range<u64> = 20_000..32_000;
+/// What an agent that cannot hold a node for steps runs in place of the job's command.
+const TOO_OLD: &str = "echo 'gpulease: a job with steps needs a newer agent on this node' >&2; exit 1";
 
 pub fn report_from(call: &api::ReportRequest) -> Result<Report, Invalid> {
     // A node may have a full set of stale attempts beside those that are wanted.
@@ -136,6 +140,7 @@ pub fn wanted_to(lease: &Lease, job: &Job, token: u64) -> api::Wanted {
         on_lost: on_lost_to(if freezes { OnLost::Fence } else { job.spec.on_lost }).into(),
         notice: lease.notice().map(|notice| notice.cause.to_string()),
         kill: job.is_killed(),
+        is_released: lease.is_command_over(),
         launch: None,
     }
 }
@@ -166,6 +171,10 @@ pub fn launch_to(
     let rank = grant.slices.iter().position(|slice| slice.node == *node)?;
     // Two ports for each token, from a start that differs between agents on one machine.
     let pair = first.1.agent.id.wrapping_add(grant.token) % ((JOB_PORTS.end - JOB_PORTS.start) / 2);
+    // Every agent that knows snapshots knows steps too.
+    let held_program = (lease.only_holds(node) && job.spec.snapshot.is_none()).then(|| blobs[0].to_vec());
+    let too_old =
+        || api::Program { command: ["/bin/sh", "-c", TOO_OLD].map(Into::into).into(), ..Default::default() };
     Some(api::Launch {
         id: lease.id,
         attempt: grant.attempt,
@@ -177,7 +186,8 @@ pub fn launch_to(
         is_by_admin: job.spec.is_by_admin,
         is_attached: job.spec.is_attached,
         grace_ms: lease.grace.as_millis(),
-        program: blobs[0].into(),
+        program: if held_program.is_some() { too_old().encode_to_vec() } else { blobs[0].into() },
+        held_program,
         environment: blobs[1].into(),
         slice: Some(slice_to(&grant.slices[rank])),
         has_default_cpus: lease.request.shape.has_default_cpus(),

@@ -208,6 +208,7 @@ pub fn job_from(caller: &Caller, call: &api::SubmitJobRequest) -> Result<JobAsk,
         environment: blobs[1].id,
         snapshot: blobs.get(2).map(|blob| blob.id),
         summary: Text::clip_to(&command_line(&program.command), limits::NAME_BYTES),
+        first_node_only: program.first_node_only.then_some(true),
         on_lost,
         retries: within(
             "retries",

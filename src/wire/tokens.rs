@@ -22,7 +22,7 @@ pub fn credential_from(
         Invalid::value("role", &call.role, format!("is unknown; the roles are {known}"))
     })?;
     let life = call.valid_ms.map(|ms| life_from(ms, limits::TOKEN_LIFE)).transpose()?;
-    Ok((secret_from(&call.secret)?, Caller { user: UserName::parse("user", &call.user)?, role }, life))
+    Ok((secret_from(&call.secret)?, Caller::new(UserName::parse("user", &call.user)?, role), life))
 }
 
 pub fn login_from(call: &api::LoginRequest) -> Result<(SecretHash, UserName, Span), Invalid> {

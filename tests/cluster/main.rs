@@ -55,6 +55,7 @@ mod sign_in;
 mod site;
 mod slurm;
 mod snapshots;
+mod steps;
 mod stopping;
 mod sweeps;
 mod top;

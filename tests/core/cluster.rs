@@ -131,7 +131,7 @@ pub fn through_image(ledger: &Ledger) -> Ledger {
 
 /// Only `admin` is one.
 pub fn caller(user: &str) -> Caller {
-    Caller { user: user.into(), role: if user == "admin" { Role::Admin } else { Role::User } }
+    Caller::new(user.into(), if user == "admin" { Role::Admin } else { Role::User })
 }
 
 /// A node with 8 CPUs and one GPU of 12 MiB for each of `models`.

@@ -24,7 +24,19 @@ pub fn is_owner_or_admin(caller: &Caller, owner: &str) -> bool {
 }
 
 pub fn check_owner(caller: &Caller, lease: &Lease) -> Result<(), Refusal> {
-    if is_owner_or_admin(caller, &lease.user) { Ok(()) } else { Err(Refusal::not_yours(lease)) }
+    if !is_owner_or_admin(caller, &lease.user) {
+        return Err(Refusal::not_yours(lease));
+    }
+    match caller.job.as_ref().zip(lease.request.shape.run_as.as_ref()) {
+        Some((job, account)) if job.account != *account => {
+            let message = format!(
+                "job {} runs as {account}, and a job's own credentials reach only the jobs that run as {}",
+                lease.id, job.account
+            );
+            Err(Refusal::new(RefusalKind::Forbidden, message))
+        }
+        _ => Ok(()),
+    }
 }
 
 /// Whether `caller` may stop, pause and resume other users' work in the queue of `lease`.
@@ -47,23 +59,24 @@ pub fn check_speaks_for(caller: &Caller, node: &NodeName) -> Result<(), Refusal>
 }
 
 /// The Unix account that a job runs as. A user's job runs as the user. An admin's runs as the account that was
-/// `asked` for, or else as the one that the admin is `logged_in` to.
+/// `asked` for, or else as the one that the admin is `logged_in` to. What a job submits runs as that job does.
 pub fn job_account(
     caller: &Caller,
     asked: Option<&str>,
     logged_in: Option<&str>,
 ) -> Result<UserName, Refusal> {
+    let own = caller.job.as_ref().map_or(&caller.user, |job| &job.account);
     match (caller.role, asked) {
         (Role::Admin, _) => Ok(UserName::parse("user", asked.or(logged_in).unwrap_or(&caller.user))?),
-        (_, Some(account)) if account != &*caller.user => {
+        (_, Some(account)) if account != &**own => {
             let message =
-                format!("{}'s jobs run as {0}; only an admin may choose another account", caller.user);
+                format!("{}'s jobs run as {own}; only an admin may choose another account", caller.user);
             Err(Refusal::new(RefusalKind::Forbidden, message))
         }
-        _ => Ok(caller.user.clone()),
+        _ => Ok(own.clone()),
     }
 }
 
 pub fn may_run_as_root(caller: &Caller) -> bool {
-    caller.role == Role::Admin
+    caller.role == Role::Admin || caller.job.as_ref().is_some_and(|job| job.is_by_admin)
 }

@@ -17,7 +17,7 @@ pub enum Needs {
 }
 
 impl Needs {
-    pub fn check(self, Caller { user, role }: &Caller) -> Result<(), Refusal> {
+    pub fn check(self, Caller { user, role, .. }: &Caller) -> Result<(), Refusal> {
         let forbidden = |message: String| Err(Refusal::new(RefusalKind::Forbidden, message));
         match (self, role) {
             (Needs::OwnCheck | Needs::AnyToken, _) | (_, Role::Admin) => Ok(()),

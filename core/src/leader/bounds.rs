@@ -143,7 +143,7 @@ mod tests {
     fn greedy_users_leave_space_for_the_next_and_admins_have_a_reserve() {
         let mut pool = Pool { what: "things", unit: 1, size: 1_000, reserve: 10, used: 0 };
         let mut fill = |role| {
-            let (caller, before) = (Caller { user: "ada".into(), role }, pool.used);
+            let (caller, before) = (Caller::new("ada".into(), role), pool.used);
             while pool.check(&caller, pool.used - before + 1, 1).is_ok() {
                 pool.used += 1;
             }

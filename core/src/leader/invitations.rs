@@ -66,7 +66,7 @@ pub(super) fn enrol(
     hash: SecretHash,
 ) -> Answer {
     let (ledger, node) = (planner.ledger(), &agent.user);
-    let caller = Caller { user: node.clone(), role: Role::Agent };
+    let caller = Caller::new(node.clone(), Role::Agent);
     if ledger.invitation(invitation, ledger.unix_ms())?.coordinator.is_some() {
         let message = "this join token is for a coordinator; `gpulease cluster invite` makes one for agents";
         return Err(Refusal::new(RefusalKind::Forbidden, message));

@@ -116,7 +116,7 @@ fn check_job(ledger: &Ledger, caller: &Caller, lease: &Lease) -> Result<(), Refu
     // A queue's admin may stop other users' work, but not run their commands again.
     access::check_owner(caller, lease)?;
     ledger.check_enabled(&lease.user)?;
-    if job.spec.is_by_admin && caller.role != Role::Admin {
+    if job.spec.is_by_admin && !access::may_run_as_root(caller) {
         return Err(Refusal::new(
             RefusalKind::Forbidden,
             format!("job {id} is an admin's, so only an admin may requeue it"),

@@ -49,12 +49,7 @@ pub(super) fn login(planner: &mut Planner, hash: SecretHash, user: UserName, lif
         ));
     }
     let is_admin = ledger.rules().queues().any(|queue_node| ledger.rules().is_admin(&user, queue_node));
-    create(
-        planner,
-        hash,
-        Caller { user, role: if is_admin { Role::QueueAdmin } else { Role::User } },
-        Some(life),
-    )
+    create(planner, hash, Caller::new(user, if is_admin { Role::QueueAdmin } else { Role::User }), Some(life))
 }
 
 /// Each step is safe to repeat: one that has been taken is only answered again.

@@ -23,10 +23,7 @@ fn job_of(lease: &Lease) -> &Job {
 
 /// Whose rights bound a change to `lease`: an admin's own, and for anyone else those of the owner.
 pub(super) fn rights_for(caller: &Caller, lease: &Lease) -> Caller {
-    Caller {
-        user: lease.user.clone(),
-        role: if caller.role == Role::Admin { Role::Admin } else { Role::User },
-    }
+    Caller::new(lease.user.clone(), if caller.role == Role::Admin { Role::Admin } else { Role::User })
 }
 
 pub(super) fn update(

@@ -476,6 +476,13 @@ impl Ledger {
         self.credentials.get(hash)
     }
 
+    /// By the start of its hash, which is its public id.
+    pub fn credential_with_id(&self, id: &[u8; 8]) -> Option<&Credential> {
+        let mut least = SecretHash([0; 32]);
+        least.0[..8].copy_from_slice(id);
+        self.credentials.get_next(&least).map(|(_, found)| found).filter(|found| found.hash.0.starts_with(id))
+    }
+
     pub fn credential_count(&self) -> usize {
         self.credentials.len()
     }

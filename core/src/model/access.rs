@@ -64,17 +64,31 @@ pub struct Caller {
     pub user: UserName,
     #[n(1)]
     pub role: Role,
+    /// Set if a job calls with its own credentials. It is never stored.
+    #[cbor(skip)]
+    pub job: Option<CallingJob>,
+}
+
+/// What bounds a job that acts for its owner. An admin's jobs run as many accounts, and each must stay in its own.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct CallingJob {
+    pub account: UserName,
+    pub is_by_admin: bool,
 }
 
 impl Caller {
+    pub fn new(user: UserName, role: Role) -> Caller {
+        Caller { user, role, job: None }
+    }
+
     /// The first admin of a cluster.
     pub fn admin() -> Caller {
-        Caller { user: "admin".into(), role: Role::Admin }
+        Caller::new("admin".into(), Role::Admin)
     }
 
     /// For what a coordinator does by itself.
     pub fn coordinator() -> Caller {
-        Caller { user: "coordinator".into(), role: Role::Admin }
+        Caller::new("coordinator".into(), Role::Admin)
     }
 }
 

@@ -22,7 +22,9 @@ mod units;
 mod users;
 mod why;
 
-pub use access::{AuditEntry, Caller, Credential, Invitation, Role, SecretHash, SignIn, SignInStage};
+pub use access::{
+    AuditEntry, Caller, CallingJob, Credential, Invitation, Role, SecretHash, SignIn, SignInStage,
+};
 pub use hardware::host_list;
 pub use hardware::maintenance::{
     Avoid, Chores, Findings, Health, Marks, Order, Remedy, Symptom, Then, Unit, Upkeep, Verdict, Withdrawal,

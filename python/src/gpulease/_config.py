@@ -47,8 +47,13 @@ def _parse(text: str) -> dict[str, Any]:
 def find(named: StrPath | None) -> Config:
     state = _home("XDG_STATE_HOME", "~/.local/state")
     usual = [state / "gpulease/client.toml", _home("XDG_CONFIG_HOME", "~/.config") / "gpulease/client.toml"]
-    existing = filter(os.path.exists, [*usual, _SYSTEM_CONFIG])
-    path = os.path.abspath(named or os.environ.get("GPULEASE_CONFIG") or next(existing, usual[0]))
+    of_job = os.environ.get("GPULEASE_JOB_CONFIG", "")
+    existing = filter(os.path.exists, [*map(str, usual), of_job, str(_SYSTEM_CONFIG)])
+    chosen = os.environ.get("GPULEASE_CONFIG")
+    # The file that a job was submitted with need not be on its node, or be for its account to read.
+    if chosen and of_job and chosen == os.environ.get("GPULEASE_SUBMITTED_CONFIG") and not os.access(chosen, os.R_OK):
+        chosen = of_job
+    path = os.path.abspath(named or chosen or next(existing, usual[0]))
     try:
         data = Path(path).read_bytes()
         table = _parse(data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))

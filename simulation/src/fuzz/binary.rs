@@ -77,7 +77,7 @@ fn lead(mut replica: Ledger, call: Option<Call>) {
     }
     let mut leader = Leader::new(replica.clone(), Time(0));
     if let Some(call) = call {
-        leader.submit(Caller { user: "admin".into(), role: Role::Admin }, call, ());
+        leader.submit(Caller::new("admin".into(), Role::Admin), call, ());
     }
     for step in 0..4 {
         let Some(batch) = leader.step(Time(step * MAX_AHEAD.0), 0) else { continue };

@@ -191,7 +191,7 @@ pub fn busy_ledger() -> Ledger {
 }
 
 pub fn admin(user: &str) -> Caller {
-    Caller { user: user.into(), role: Role::Admin }
+    Caller::new(user.into(), Role::Admin)
 }
 
 fn job() -> api::SubmitJobRequest {

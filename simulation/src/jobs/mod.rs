@@ -339,5 +339,5 @@ impl World {
 }
 
 fn admin() -> Caller {
-    Caller { user: "admin".into(), role: Role::Admin }
+    Caller::new("admin".into(), Role::Admin)
 }

@@ -77,7 +77,7 @@ impl Client {
         stage.after(0..500 * MS, Event::Client(id, Input::Timer));
         Client {
             id,
-            caller: Caller { user: admin::user(id % USERS), role: Role::User },
+            caller: Caller::new(admin::user(id % USERS), Role::User),
             clock: Clock::random(&mut stage.rng),
             members,
             target: 0,
@@ -117,7 +117,7 @@ impl Client {
 
     /// The answer belongs to no request of the client's, and so changes nothing.
     pub fn call_as_admin(&self, call: Call, coordinator: usize, stage: &mut Stage) {
-        let call = Rc::new((Caller { user: "admin".into(), role: Role::Admin }, call));
+        let call = Rc::new((Caller::new("admin".into(), Role::Admin), call));
         let ticket = Ticket { client: self.id, request: 0, is_release: true, sent: stage.now() };
         stage.send(Event::Coordinator(coordinator, coordinator::Input::Call(call, ticket)));
     }

@@ -27,7 +27,7 @@ impl Cluster {
 
     /// Fails unless the scheduler then comes to rest.
     fn call(&mut self, call: Call) {
-        self.0.submit(Caller { user: "admin".into(), role: Role::Admin }, call, ());
+        self.0.submit(Caller::new("admin".into(), Role::Admin), call, ());
         for _ in 0..4 {
             self.0.step(Time(0), 0);
             assert!(self.0.committed().iter().all(|(_, answer)| answer.is_ok()));

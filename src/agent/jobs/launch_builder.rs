@@ -23,7 +23,7 @@ use crate::shim::pinning::{CoreCharge, Pinning};
 use crate::shim::record::{Blame, Ending};
 use crate::shim::scratch::Scratch;
 use crate::shim::snapshot::Snapshot;
-use crate::shim::{Desire, Footprint, Plan, Variable};
+use crate::shim::{Desire, Footprint, NodeVariables, Plan, Variable};
 use crate::wire::api;
 
 pub struct LaunchBuilder<'a> {
@@ -32,6 +32,7 @@ pub struct LaunchBuilder<'a> {
     pub mps: &'a MpsControl,
     pub inventory: &'a Inventory,
     pub home: &'a Home,
+    pub client: &'a crate::client::Client,
 }
 
 fn expand(pattern: &str, launch: &api::Launch) -> PathBuf {
@@ -141,7 +142,8 @@ impl LaunchBuilder<'_> {
         others: &Tenants,
     ) -> Result<Plan, Ending> {
         let unreadable = |error| Ending::new(Blame::Job, format!("its program cannot be read: {error}"));
-        let program = launch.snapshot.as_ref().map_or(&launch.program, |snapshot| &snapshot.program);
+        let program = launch.held_program.as_ref().unwrap_or(&launch.program);
+        let program = launch.snapshot.as_ref().map_or(program, |snapshot| &snapshot.program);
         let program = api::Program::decode(program.as_slice()).map_err(unreadable)?;
         let environment = api::Environment::decode(launch.environment.as_slice()).map_err(unreadable)?;
         let slice = launch.slice.clone().unwrap_or_default();
@@ -161,18 +163,25 @@ impl LaunchBuilder<'_> {
         let is_in_container = container.as_ref().is_some_and(Container::is_apart);
         let defaults = [
             for_node(&self.settings.name, &scratch.tmp()),
-            for_frameworks(launch, gpus.len(), core_charge.cores.0.len(), &own),
+            for_frameworks(launch, &program, gpus.len(), core_charge.cores.0.len(), &own),
             first.map(|leased| for_share(leased, gpus[0], &own)).unwrap_or_default(),
         ];
-        let variables = [
-            listed_as_defaults(defaults.concat(), &own),
-            for_slurm(launch, gpus.len(), &own),
-            own,
+        let defaults = listed_as_defaults(defaults.concat(), &own);
+        let submitted_config = own.iter().rfind(|(name, _)| name == "GPULEASE_CONFIG");
+        let fixed = [
             about_the_job(launch),
+            named(submitted_config.map(|(_, path)| (crate::config::SUBMITTED_CONFIG_VARIABLE, path.clone()))),
             self.for_gpus(&gpus, is_in_container),
             first
                 .map(|leased| self.for_part(leased, instance, mps.as_ref(), is_in_container))
                 .unwrap_or_default(),
+        ];
+        let node_variables = NodeVariables { defaults, fixed: fixed.concat() };
+        let variables = [
+            node_variables.defaults.clone(),
+            for_slurm(launch, gpus.len(), &own),
+            own,
+            node_variables.fixed.clone(),
         ];
         let limits = Limits {
             cpu_milli: if launch.has_default_cpus { 0 } else { slice.cpu_milli },
@@ -193,6 +202,10 @@ impl LaunchBuilder<'_> {
             run_as: launch.run_as.clone(),
             no_root: self.no_root(launch).map(Into::into),
             variables: variables.concat(),
+            node_variables,
+            client_config: self.client.config_for_job(launch),
+            has_slurm_commands: program.slurm_commands,
+            is_held_only: program.first_node_only && launch.rank > 0,
             signal: program.signal.map_or(nix::libc::SIGTERM, |signal| signal as i32),
             command: program.command,
             script: program.script_bytes.or(program.script.map(String::into_bytes)).unwrap_or_default(),

@@ -197,8 +197,8 @@ impl State {
     }
 
     fn launch_builder(&self) -> LaunchBuilder<'_> {
-        let State { settings, machine, mps, inventory, home, .. } = self;
-        LaunchBuilder { settings, machine, mps, inventory, home }
+        let State { settings, machine, mps, inventory, home, client, .. } = self;
+        LaunchBuilder { settings, machine, mps, inventory, home, client }
     }
 
     fn check_ready(&self) -> Result<(), Ending> {
@@ -241,7 +241,7 @@ impl State {
     fn start(&mut self, launch: &api::Launch, daemon: Option<Daemon>) -> Result<(), Ending> {
         // As it is now: a notice may have come, or the fence have moved, while it was prepared.
         let (token, desire) = (launch.token, self.attempts[&launch.token].desire.borrow().clone());
-        if desire.notice || desire.kill {
+        if desire.notice || desire.kill || desire.is_released {
             return Err(called_off());
         }
         desire.stop.clone().map_or(Ok(()), Err)?;
@@ -330,6 +330,17 @@ impl State {
         if has_been_here || (is_from_backup && is_recovering) {
             self.take_launch(token);
             self.ended(token, past::ending(&self.home, token));
+        }
+    }
+
+    /// The job's command has ended on another node, and this one was only held for its steps.
+    pub(crate) fn release(&mut self, token: FencingToken) {
+        match self.attempts.get(&token) {
+            Some(attempt) => attempt.desire.send_modify(|desire| desire.is_released = true),
+            None => {
+                self.take_launch(token);
+                self.ended(token, called_off());
+            }
         }
     }
 

@@ -55,11 +55,21 @@ fn for_gang(launch: &api::Launch, gpus: usize, host: &str) -> Vec<Variable> {
 }
 
 /// What OpenMP, torchrun, Lightning, Accelerate and JAX read.
-pub fn for_frameworks(launch: &api::Launch, gpus: usize, cores: usize, own: &[Variable]) -> Vec<Variable> {
+pub fn for_frameworks(
+    launch: &api::Launch,
+    program: &api::Program,
+    gpus: usize,
+    cores: usize,
+    own: &[Variable],
+) -> Vec<Variable> {
+    // Programs take these over what Slurm's variables say, and would count nodes where they should count tasks.
+    if program.slurm_commands {
+        return Vec::new();
+    }
     let (nodes, rank) = (launch.nodes.len().to_string(), launch.rank.to_string());
     let address = if launch.nodes.len() > 1 { launch.first_address.clone() } else { "127.0.0.1".into() };
     let host = if address.contains(':') { format!("[{address}]") } else { address.clone() };
-    let is_gang = launch.nodes.len() > 1 && !is_from_slurm_script(own);
+    let is_gang = launch.nodes.len() > 1 && !program.first_node_only && !is_from_slurm_script(own);
     let always = named([
         // Launchers start a process for each GPU, and each of those would start this many threads.
         ("OMP_NUM_THREADS", (cores / gpus.max(1)).max(1).to_string()),

@@ -53,6 +53,9 @@ pub struct Args {
     /// fence: the node kills it first. wait: it waits for the node. requeue: it may run twice [default: freeze]
     #[arg(long, value_parser = ["freeze", "requeue", "wait", "fence"], ignore_case = true)]
     on_lost: Option<String>,
+    /// Run the command on its first node alone. It reaches its other nodes with `gpulease step`
+    #[arg(long)]
+    first_node_only: bool,
     /// Run it in a container of this image
     #[arg(long, value_name = "REF")]
     image: Option<String>,
@@ -196,6 +199,7 @@ impl Args {
                 output: self.output.clone(),
                 image: self.image.clone(),
                 mounts: self.mount.clone(),
+                first_node_only: self.first_node_only || program.first_node_only,
                 signal: Some(self.signal.or(batch.signal).unwrap_or(Signal::SIGTERM) as u32),
                 umask: tree::status(Pid::this()).and_then(|status| status.umask),
                 ..program

@@ -8,27 +8,46 @@ use tonic::{Result, Status};
 use super::rules::{self, Load, Needs};
 use crate::config::unix_ms;
 use crate::leader::{Answer, Call, JOBS_PER_CALL, Reply};
-use crate::model::{Allowance, AuditEntry, Caller, Refusal, RefusalKind, Role, SecretHash, UserName};
+use crate::ledger::Ledger;
+use crate::model::{Allowance, AuditEntry, Caller, CallingJob, Refusal, RefusalKind, Role, UserName};
 use crate::raft::Applied;
 use crate::server::Coordinator;
 use crate::server::driver::Submission;
-use crate::wire::{GENERATION_HEADER, hash_secret, unavailable};
+use crate::wire::{Bearer, GENERATION_HEADER, JobToken, unavailable};
 
-/// The hash of the call's bearer token.
-pub fn bearer(metadata: &MetadataMap) -> Result<SecretHash, Refusal> {
+pub fn bearer(metadata: &MetadataMap) -> Result<Bearer, Refusal> {
     bearer_in(metadata.as_ref())
 }
 
-pub fn bearer_in(headers: &HeaderMap) -> Result<SecretHash, Refusal> {
+pub fn bearer_in(headers: &HeaderMap) -> Result<Bearer, Refusal> {
     let header = headers.get("authorization").and_then(|header| header.to_str().ok()?.split_once(' '));
     match header {
-        Some((scheme, secret)) if scheme.eq_ignore_ascii_case("bearer") => Ok(hash_secret(secret.trim())),
+        Some((scheme, secret)) if scheme.eq_ignore_ascii_case("bearer") => Ok(Bearer::of(secret.trim())),
         _ => Err(Refusal::new(RefusalKind::Unauthenticated, "send the header `authorization: Bearer TOKEN`")),
     }
 }
 
-pub fn identify(applied: &Applied, hash: &SecretHash) -> Result<Caller, Refusal> {
-    let problem = match applied.ledger.credential(hash) {
+/// The job's owner, with a user's rights, for as long as the attempt holds its resources.
+fn identify_job(ledger: &Ledger, token: &JobToken) -> Option<Caller> {
+    let lease = ledger.lease(token.job)?;
+    let grant = lease.held().filter(|grant| grant.token == token.fencing_token)?;
+    let issuer = ledger.credential_with_id(&token.issuer)?;
+    let is_its_agent = |slice: &crate::model::Slice| match issuer.caller.role {
+        Role::Agent => *issuer.caller.user == *slice.node,
+        role => role == Role::Admin,
+    };
+    let is_good = issuer.is_valid(unix_ms())
+        && issuer.sign_in.is_none()
+        && grant.slices.iter().any(is_its_agent)
+        && token.is_signed_by(&issuer.hash, lease.submitted_unix_ms)
+        && ledger.disabled(&lease.user).is_none();
+    let account = lease.request.shape.run_as.clone()?;
+    let job = CallingJob { account, is_by_admin: lease.job.as_ref()?.spec.is_by_admin };
+    is_good.then(|| Caller { user: lease.user.clone(), role: Role::User, job: Some(job) })
+}
+
+pub fn identify(applied: &Applied, bearer: &Bearer) -> Result<Caller, Refusal> {
+    let problem = match applied.ledger.credential(&bearer.hash) {
         Some(credential) if credential.is_code() => "is a link's sign-in code, which only a browser can use",
         Some(credential) if credential.is_session() && !credential.is_valid(unix_ms()) => {
             let message = "the session has expired, was signed out, or its token was revoked; \
@@ -38,6 +57,15 @@ pub fn identify(applied: &Applied, hash: &SecretHash) -> Result<Caller, Refusal>
         Some(credential) if credential.revoked => "has been revoked",
         Some(credential) if credential.has_expired(unix_ms()) => "has expired",
         Some(credential) => return Ok(credential.caller.clone()),
+        None if let Some(token) = &bearer.job_token => {
+            return identify_job(&applied.ledger, token).ok_or_else(|| {
+                let message = format!(
+                    "the credentials of job {} are no longer good: they end with its attempt, or with its agent's token",
+                    token.job
+                );
+                Refusal::new(RefusalKind::Unauthenticated, message)
+            });
+        }
         None => "is not known to this cluster",
     };
     let message = format!(
@@ -68,10 +96,13 @@ impl Coordinator {
             }
             return Ok(None);
         }
-        let hash = bearer_in(headers)?;
-        let caller = self.holder_of(&hash).await?;
+        let bearer = bearer_in(headers)?;
+        let caller = self.holder_of(&bearer).await?;
         needs.check(&caller)?;
-        self.confine_session(&hash, || rules::is_for_sessions(path))?;
+        match caller.job {
+            Some(_) => rules::check_for_jobs(path)?,
+            None => self.confine_session(&bearer, || rules::is_for_sessions(path))?,
+        }
         self.pace(&caller, load).await?;
         let takes_turns = load == Load::Heavy && caller.role != Role::Admin;
         Ok(if takes_turns { Some(self.heavy_calls.take(&caller.user).await) } else { None })
@@ -79,8 +110,8 @@ impl Coordinator {
 
     /// The caller as far as this replica knows. It says whose share a request uses, and lets nobody in.
     pub(crate) fn known_caller(&self, headers: &HeaderMap) -> Option<Caller> {
-        let hash = bearer_in(headers).ok()?;
-        self.member.replica.peek(|applied| identify(applied, &hash)).ok()
+        let bearer = bearer_in(headers).ok()?;
+        self.member.replica.peek(|applied| identify(applied, &bearer)).ok()
     }
 
     /// The same as a name. All callers who are not known share the empty one.
@@ -127,12 +158,12 @@ impl Coordinator {
     }
 
     /// The state as of some moment during the call, and who is asking.
-    pub(crate) async fn read(&self, hash: &SecretHash) -> Result<(Applied, Caller)> {
+    pub(crate) async fn read(&self, bearer: &Bearer) -> Result<(Applied, Caller)> {
         if !self.member.confirm_leadership().await {
             return Err(unavailable("the leader cannot reach a quorum"));
         }
         let applied = self.member.replica.applied();
-        let caller = identify(&applied, hash)?;
+        let caller = identify(&applied, bearer)?;
         Ok((applied, caller))
     }
 
@@ -141,11 +172,11 @@ impl Coordinator {
         self.holder_of(&bearer(metadata)?).await
     }
 
-    async fn holder_of(&self, hash: &SecretHash) -> Result<Caller> {
-        match self.member.replica.peek(|applied| identify(applied, hash)) {
+    async fn holder_of(&self, bearer: &Bearer) -> Result<Caller> {
+        match self.member.replica.peek(|applied| identify(applied, bearer)) {
             Ok(caller) => Ok(caller),
             // A deposed leader has not heard of the newest tokens, and must not call them unknown.
-            Err(_) => Ok(self.read(hash).await?.1),
+            Err(_) => Ok(self.read(bearer).await?.1),
         }
     }
 

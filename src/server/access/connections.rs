@@ -128,7 +128,7 @@ impl Connections {
         if !matches!(self.lock().open.get(&from), Some((Owner::Address(_), _))) {
             return;
         }
-        let Some(Caller { user, role }) = caller() else { return };
+        let Some(Caller { user, role, .. }) = caller() else { return };
         let (mut table, owner) = (self.lock(), Owner::User(user));
         let Some((number, switch)) = table.remove(from) else { return };
         if role != Role::Admin

@@ -1,6 +1,7 @@
 //! Who may make each call. One that is not listed is answered as if it did not exist.
 
 pub use crate::access::Needs;
+use crate::model::{Refusal, RefusalKind};
 
 /// How a call counts against its user's `max_calls`.
 #[derive(Clone, Copy, PartialEq)]
@@ -62,5 +63,15 @@ pub fn is_for_sessions(path: &str) -> bool {
         Some((Needs::Viewer, _)) => method != "CreateSignInCode",
         _ if ["Cancel", "Pause", "Resume", "UpdateJob", "Requeue"].contains(&method) => true,
         _ => ["WhoAmI", "Relay", "DrainNode", "SetGpuOffline"].contains(&method),
+    }
+}
+
+/// A job's own credentials make nothing that would outlast them, but for other jobs and leases.
+pub fn check_for_jobs(path: &str) -> Result<(), Refusal> {
+    match path.strip_prefix("/gpulease.v1.Broker/") {
+        Some("CreateSignInCode" | "SignOut") => {
+            Err(Refusal::new(RefusalKind::Forbidden, "a job's own credentials cannot sign in a browser"))
+        }
+        _ => Ok(()),
     }
 }

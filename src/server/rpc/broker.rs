@@ -428,24 +428,32 @@ impl Broker for Coordinator {
     ) -> Result<Response<api::TokenInfo>> {
         let caller = self.caller(call.metadata()).await?;
         let code = wire::secret_from(&call.get_ref().secret)?;
-        let step = SignInStep::IssueCode { code, token: bearer(call.metadata())? };
+        let step = SignInStep::IssueCode { code, token: bearer(call.metadata())?.hash };
         respond(token(self.change(caller, Call::SignIn(step)).await?))
     }
 
     async fn sign_in(&self, call: Request<api::SignInRequest>) -> Result<Response<api::TokenInfo>> {
-        let code = bearer(call.metadata())?;
+        let code = bearer(call.metadata())?.hash;
         respond(token(self.redeem(code, &call.get_ref().secret).await?))
     }
 
     async fn sign_out(&self, call: Request<api::SignOutRequest>) -> Result<Response<api::TokenInfo>> {
         let caller = self.caller(call.metadata()).await?;
-        let step = SignInStep::SignOut { session: bearer(call.metadata())? };
+        let step = SignInStep::SignOut { session: bearer(call.metadata())?.hash };
         respond(token(self.change(caller, Call::SignIn(step)).await?))
     }
 
     async fn who_am_i(&self, call: Request<api::WhoAmIRequest>) -> Result<Response<api::TokenInfo>> {
-        let hash = bearer(call.metadata())?;
-        respond(self.read(&hash).await?.0.ledger.credential(&hash).map(wire::credential_to))
+        let bearer = bearer(call.metadata())?;
+        let (applied, caller) = self.read(&bearer).await?;
+        let of_job = bearer.job_token.map(|token| api::TokenInfo {
+            id: format!("job-{}", token.job),
+            user: caller.user.to_string(),
+            role: caller.role.as_str().into(),
+            created_unix_ms: applied.ledger.lease(token.job).map_or(0, |lease| lease.submitted_unix_ms),
+            ..Default::default()
+        });
+        respond(applied.ledger.credential(&bearer.hash).map(wire::credential_to).or(of_job))
     }
 
     async fn list_history(

@@ -192,7 +192,7 @@ impl Cluster for Coordinator {
     }
 
     async fn join(&self, call: Request<api::JoinRequest>) -> Result<Response<api::JoinResponse>> {
-        let (hash, call) = (bearer(call.metadata())?, call.into_inner());
+        let (hash, call) = (bearer(call.metadata())?.hash, call.into_inner());
         if !self.member.confirm_leadership().await {
             return Err(unavailable("the leader cannot reach a quorum"));
         }
@@ -212,7 +212,7 @@ impl Cluster for Coordinator {
             self.change(Caller::coordinator(), Call::UseInvitation(hash)).await?;
             return Ok(Response::new(welcome));
         };
-        let agent = Caller { user: wire::identifier("node name", &node)?, role: Role::Agent };
+        let agent = Caller::new(wire::identifier("node name", &node)?, Role::Agent);
         self.change(agent, Call::Enrol { invitation: hash, hash: wire::secret_from(&call.secret)? }).await?;
         Ok(Response::new(api::JoinResponse::default()))
     }

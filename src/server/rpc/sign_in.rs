@@ -7,20 +7,19 @@ use crate::config::unix_ms;
 use crate::leader::{Call, Reply, SignInStep};
 use crate::model::{Credential, Refusal, RefusalKind, SecretHash};
 use crate::server::Coordinator;
-use crate::wire::{hash_secret, secret_from, unavailable};
+use crate::wire::{Bearer, hash_secret, secret_from, unavailable};
 
 impl Coordinator {
     /// Refuses a browser's session a call that is not the dashboard's.
     pub(crate) fn confine_session(
         &self,
-        hash: &SecretHash,
+        bearer: &Bearer,
         is_allowed: impl Fn() -> bool,
     ) -> Result<(), Refusal> {
         // One that has just been forgotten is confined too.
         let is_token = |credential: &Credential| credential.sign_in.is_none();
-        if self.member.replica.peek(|applied| applied.ledger.credential(hash).is_some_and(is_token))
-            || is_allowed()
-        {
+        let known = self.member.replica.peek(|applied| applied.ledger.credential(&bearer.hash).map(is_token));
+        if known.unwrap_or(bearer.job_token.is_some()) || is_allowed() {
             return Ok(());
         }
         let message = "a browser's session can do only what the dashboard does; this call needs a token";

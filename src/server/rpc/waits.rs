@@ -8,19 +8,19 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until};
 use tonic::Result;
 
-use crate::model::{Caller, Event, Refusal, RefusalKind, SecretHash, Span, UserName, limits};
+use crate::model::{Caller, Event, Refusal, RefusalKind, Span, UserName, limits};
 use crate::raft::{Applied, Subject};
 use crate::schedule::view;
 use crate::server::Coordinator;
 use crate::server::access::throttle::Seat;
-use crate::wire::{self, api, within};
+use crate::wire::{self, Bearer, api, within};
 
 /// A stream proves this often that its coordinator still leads, and that its token is still good.
 const KEEPALIVE: Duration = Duration::from_secs(1);
 
 struct Cursor {
     coordinator: Coordinator,
-    hash: SecretHash,
+    bearer: Bearer,
     caller: Caller,
     after: u64,
     /// It is no failure that events up to this one are gone: they were before the stream was asked for.
@@ -46,7 +46,7 @@ impl Coordinator {
 
     pub(crate) async fn await_lease(
         &self,
-        hash: &SecretHash,
+        bearer: &Bearer,
         call: &api::GetLeaseRequest,
     ) -> Result<api::Lease> {
         let wait = within("wait_ms", Span::millis(call.wait_ms), Span(0), limits::LONG_POLL)?;
@@ -56,7 +56,7 @@ impl Coordinator {
             // Before the read, or a change between the two would be missed.
             let mut changes = self.member.replica.watch(Subject::Lease(call.id));
             route.mark_unchanged();
-            let (Applied { ledger, .. }, caller) = self.read(hash).await?;
+            let (Applied { ledger, .. }, caller) = self.read(bearer).await?;
             let mut lease = wire::lease_to(view(&ledger, ledger.find(call.id, RefusalKind::NotFound)?))
                 .for_reader(&caller);
             let is_same = lease.status == call.while_status
@@ -82,19 +82,19 @@ impl Coordinator {
 
     pub(crate) async fn stream_events(
         &self,
-        hash: SecretHash,
+        bearer: Bearer,
         call: api::WatchRequest,
     ) -> Result<BoxStream<'static, Result<api::WatchResponse>>> {
         let changes = self.member.replica.watch_events();
         let ca_revision = self.keys.borrow().trust.revision();
-        let (applied, caller) = self.read(&hash).await?;
+        let (applied, caller) = self.read(&bearer).await?;
         let _seat = self.seat(&caller).map_err(|why| Refusal::new(RefusalKind::NoRoom, why))?;
         let after = within("after", call.after.unwrap_or(0), 0, applied.last_event)?;
         let user = call.user.as_deref().map(|user| UserName::parse("user", user)).transpose()?;
         let owner = call.lease.and_then(|id| applied.ledger.lease(id)).map(|lease| lease.user.clone());
         let mut cursor = Cursor {
             coordinator: self.clone(),
-            hash,
+            bearer,
             caller,
             after,
             promised_after: call.after.unwrap_or(applied.last_event),
@@ -131,7 +131,7 @@ impl Cursor {
             }
             let _quiet = tokio::time::timeout_at(self.confirm_at, self.changes.changed()).await;
         }
-        let (applied, _) = self.coordinator.read(&self.hash).await?;
+        let (applied, _) = self.coordinator.read(&self.bearer).await?;
         self.confirm_at = Instant::now() + KEEPALIVE;
         self.take(&applied).map(Some)
     }

@@ -5,25 +5,26 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use tonic::Result;
 
-use crate::model::{BASE_FORMAT, SecretHash};
+use crate::model::BASE_FORMAT;
 use crate::raft::{Lane, pb};
 use crate::server::Coordinator;
 use crate::server::access::auth::identify;
-use crate::wire::{api, unavailable};
+use crate::wire::{Bearer, api, unavailable};
 
 /// A coordinator that has not answered by now is reported as unreachable.
 const PATIENCE: Duration = Duration::from_millis(1_500);
 
 impl Coordinator {
-    pub(crate) async fn survey(&self, hash: &SecretHash) -> Result<api::StatusResponse> {
-        let is_allowed = self.member.replica.peek(|applied| match applied.ledger.credential(hash) {
-            Some(_) => identify(applied, hash).map(|_| true),
-            None => Ok(*hash == self.config.founder()),
-        })?;
+    pub(crate) async fn survey(&self, bearer: &Bearer) -> Result<api::StatusResponse> {
+        let is_allowed =
+            self.member.replica.peek(|applied| match applied.ledger.credential(&bearer.hash) {
+                Some(_) => identify(applied, bearer).map(|_| true),
+                None => Ok(bearer.hash == self.config.founder() || identify(applied, bearer).is_ok()),
+            })?;
         if !is_allowed {
             // A follower may not have heard of a new token yet, so only the leader calls one unknown.
             match self.member.raft.as_leader() {
-                Ok(_) => self.read(hash).await?,
+                Ok(_) => self.read(bearer).await?,
                 Err(_) => return Err(unavailable("this follower does not know the token")),
             };
         }

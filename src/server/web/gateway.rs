@@ -253,7 +253,7 @@ impl Gateway {
         let token = api::TokenInfo::decode(answer.unwrap_or_default().as_slice()).unwrap_or_default();
         let role = Role::named(&token.role);
         let Some((role, (needs, _))) = role.zip(rules::of(&path_of(wanted))) else { return Ok(()) };
-        Ok(needs.check(&Caller { user: token.user.as_str().into(), role })?)
+        Ok(needs.check(&Caller::new(token.user.as_str().into(), role))?)
     }
 
     async fn answer(self, name: &str, headers: &HeaderMap, body: Body) -> Result<Response> {

@@ -160,6 +160,7 @@ impl Container {
             variables,
             port: None,
             is_sshd: false,
+            is_placeholder: false,
         }
     }
 

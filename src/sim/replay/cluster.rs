@@ -128,6 +128,7 @@ impl Cluster {
             directory: None,
             continuations: None,
             snapshot: None,
+            first_node_only: None,
             program: NO_PROGRAM,
             environment: NO_PROGRAM,
             summary: (*job.name).into(),
@@ -150,7 +151,7 @@ impl Cluster {
                     is_held: false,
                     begin_unix_ms: None,
                 };
-                let caller = Caller { user, role: Role::User };
+                let caller = Caller::new(user, Role::User);
                 leader::answer(planner, &caller, Call::Submit(Box::new(ask))).map_err(|it| it.message)?;
             } else {
                 planner.check_possible(&user, &request).map_err(|it| it.message)?;

@@ -168,7 +168,7 @@ impl Session {
                 Call::CreateToken {
                     life: None,
                     hash,
-                    caller: Caller { user: line.text("user").unwrap().into(), role },
+                    caller: Caller::new(line.text("user").unwrap().into(), role),
                 }
             }
             _ => Call::RevokeToken { id: hash.id() },
@@ -182,7 +182,7 @@ impl Session {
                 self.say(subject, &format!("{added} added, {changed} changed, {unchanged} unchanged"));
             }
             Some(Reply::Credential(credential)) => {
-                let Caller { user, role } = credential.caller;
+                let Caller { user, role, .. } = credential.caller;
                 let state = if credential.revoked { "revoked" } else { "valid" };
                 self.say(subject, &format!("{state}, for {user} as {role:?}"));
             }

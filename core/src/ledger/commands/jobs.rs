@@ -170,6 +170,12 @@ impl Ledger {
         let grant =
             self.live.get(&part.lease).and_then(|lease| lease.held()).filter(|_| self.keeps_charges());
         let ran = grant.map(|grant| ending.ran.unwrap_or(self.now() - grant.at));
+        let before = self.live.get(&part.lease);
+        let is_command = before.is_some_and(|lease| lease.command_node() == Some(&part.node));
+        // A node that is only held matters only if it fails while the command runs.
+        let is_irrelevant = before.is_some_and(|lease| {
+            lease.only_holds(&part.node) && (lease.is_command_over() || ending.kind == EndingKind::Succeeded)
+        });
         let job = self.progress_of(part)?;
         if let Some(used) = &ending.used {
             job.used = Some(Box::new(used.with(job.used.as_deref().copied().unwrap_or_default())));
@@ -177,8 +183,8 @@ impl Ledger {
         let progress = &mut job.progress;
         progress.ran = progress.ran.max(ran);
         progress.gone.insert(part.node.clone());
-        progress.was_noticed |= ending.was_noticed;
-        if progress.ending.as_ref().is_none_or(|first| first.kind < ending.kind) {
+        progress.was_noticed |= ending.was_noticed && !is_irrelevant;
+        if !is_irrelevant && progress.ending.as_ref().is_none_or(|first| first.kind < ending.kind) {
             progress.ending = Some(Ending { used: None, ..ending.clone() });
         }
         let gone = progress.gone.len();
@@ -187,7 +193,13 @@ impl Ledger {
         let lease = self.live[&part.lease].clone();
         if gone == lease.slices().len() {
             self.conclude(lease, effects);
-        } else if ending.kind != EndingKind::Succeeded && lease.is_running() {
+            return Ok(());
+        }
+        if is_command {
+            lease.slices()[1..].iter().for_each(|slice| self.restamp(&slice.node, effects));
+        }
+        let is_own_end = is_command && ending.kind < EndingKind::Lost;
+        if ending.kind != EndingKind::Succeeded && !is_own_end && !is_irrelevant && lease.is_running() {
             self.give_notice(lease, Cause::FailedOn(part.node.clone()), effects);
         }
         Ok(())

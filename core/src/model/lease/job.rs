@@ -81,6 +81,9 @@ pub struct JobSpec {
     /// The name of the snapshot of its code. The snapshot itself is kept outside the ledger, for as long as this blob.
     #[n(11)]
     pub snapshot: Option<BlobId>,
+    /// Set if its command runs on its first node alone. It is never false.
+    #[n(40)]
+    pub first_node_only: Option<bool>,
 }
 
 /// Consecutive leases: one, or a whole array.

@@ -442,6 +442,22 @@ impl Lease {
         self.held().filter(|_| self.slice_on(node).is_some()).map(|grant| grant.token)
     }
 
+    /// The one node that runs the job's command, if its other nodes are only held for steps.
+    pub fn command_node(&self) -> Option<&NodeName> {
+        self.job.as_ref()?.spec.first_node_only?;
+        self.slices().first().map(|slice| &slice.node)
+    }
+
+    /// Whether `node` is only held for the job's steps.
+    pub fn only_holds(&self, node: &NodeName) -> bool {
+        self.command_node().is_some_and(|first| first != node)
+    }
+
+    /// Whether the command of a job that runs it on one node is over, which decides how the attempt has gone.
+    pub fn is_command_over(&self) -> bool {
+        self.job.as_ref().zip(self.command_node()).is_some_and(|(job, node)| job.progress.gone.contains(node))
+    }
+
     /// When time alone next changes the lease: its expiry, its time limit or its eviction.
     pub fn deadline(&self) -> Option<Time> {
         let is_terminating = self.job.as_ref().is_some_and(|job| job.pending_termination.is_some());

@@ -74,6 +74,7 @@ impl Command {
             Command::SubmitJobs(new) if new.spec.on_lost == crate::model::OnLost::Freeze => {
                 (6, "--on-lost freeze")
             }
+            Command::SubmitJobs(new) if new.spec.first_node_only.is_some() => (6, "a job with steps"),
             Command::SubmitJobs(new) if new.spec.snapshot.is_some() => (6, "--snapshot"),
             Command::SubmitJobs(new) if new.spec.continuations.is_some() => (6, "--on-timeout requeue"),
             Command::SubmitJobs(new) if new.spec.directory.is_some() => (CHARGES_FORMAT, "this"),

@@ -72,7 +72,7 @@ impl Planner {
     /// Priorities that would outrank someone, the lowest first.
     fn higher_priorities(&self, lease: &Lease) -> Vec<Change> {
         let (own, policy) = (self.ledger.rules().effective_priority_of(lease), self.ledger.policy());
-        let cap = policy.max_priority_of(&Caller { user: lease.user.clone(), role: Role::User });
+        let cap = policy.max_priority_of(&Caller::new(lease.user.clone(), Role::User));
         let mut others = self.tiers.priorities_in_use();
         others.extend(self.backfills.iter().map(|it| it.rank));
         let priorities = others.range(own..).filter_map(|other| {

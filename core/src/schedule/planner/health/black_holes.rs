@@ -45,6 +45,10 @@ impl Planner {
     pub fn weigh(&mut self, part: &Part, ending: &Ending, is_own_fault: bool) {
         let Some(lease) = self.ledger.lease(part.lease).cloned() else { return };
         let (Some(job), Some(program), node) = (&lease.job, lease.program(), &part.node) else { return };
+        // That a node was held without a fault proves nothing of the node or the program.
+        if lease.only_holds(node) && (ending.kind == EndingKind::Succeeded || lease.is_command_over()) {
+            return;
+        }
         let (gpus, kind) = (uuids(lease.slice_on(node)), self.kind_of(&lease).cloned());
         let excuse = |planner: &mut Planner| {
             let mut units = gpus.iter().cloned().map(Unit::Gpu).chain([Unit::Node(node.clone())]);
@@ -63,7 +67,7 @@ impl Planner {
                 acquitted.iter().map(|failure_record| failure_record.job).collect(),
                 Time(0),
             );
-            if job.progress.gone.len() + 1 == lease.slices().len() {
+            if job.progress.gone.len() + 1 == lease.slices().len() || lease.command_node() == Some(node) {
                 self.failure_records.vouch(lease.id, &program, kind.as_ref(), started(&lease));
             }
         }
