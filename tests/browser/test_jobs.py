@@ -130,7 +130,7 @@ def test_only_the_failed_members_of_an_array_run_again(user: live.Cluster, page:
 
 
 def test_a_held_job_is_updated_released_and_requeued_from_its_page(user: live.Cluster, page: Page) -> None:
-    job = user.run("submit --hold --begin 2h --time 1h -- sleep 600")["id"]
+    job = user.run("submit --hold --begin now+2h --time 1h -- sleep 600")["id"]
     page.goto(user.link())
     expect(region(page, "Totals")).to_be_visible()
     go(page, f"#/job/{job}")
