@@ -81,6 +81,8 @@ impl Found {
     }
 }
 
+type Rows = Vec<(Key, Found)>;
+
 struct Search<'a> {
     ledger: &'a Ledger,
     history: &'a History,
@@ -171,12 +173,7 @@ impl Search<'_> {
         message.for_reader(self.reader)
     }
 
-    fn read_history(
-        &mut self,
-        tags: Vec<String>,
-        before: Key,
-        most: usize,
-    ) -> Result<(Vec<(Key, Found)>, Option<Key>)> {
+    fn read_history(&mut self, tags: Vec<String>, before: Key, most: usize) -> Result<(Rows, Option<Key>)> {
         let query = Query { kind: Kind::Job, tags, since_unix_ms: 0, before, most };
         let (rows, next) = self.history.find(&query).map_err(unreadable)?;
         // A short page that is not the last has passed over many rows.
@@ -286,11 +283,10 @@ impl Search<'_> {
 
     /// Returns where to go on, unless that was all.
     fn list_ended(&mut self, start: Key) -> Result<Option<Cursor>> {
-        let ledger = self.ledger;
         let tags =
             [self.filter.user.as_deref().map(Tag::Owner), self.filter.queue.as_deref().map(Tag::Queue)];
         let tags: Vec<String> = tags.into_iter().flatten().map(Into::into).collect();
-        let (mut seen_jobs, mut seen_arrays) = (BTreeSet::new(), BTreeSet::new());
+        let mut seen_arrays = BTreeSet::new();
         let mut before = Some(start).filter(|_| self.filter.wants_ended());
         let mut most = self.size + 1;
         while let Some(mut below) = before {
@@ -298,14 +294,10 @@ impl Search<'_> {
                 return Ok(Some(Cursor::Ended(below)));
             }
             let (rows, next) = self.read_history(tags.clone(), below, most)?;
-            for (key @ (unix_ms, id), job) in rows {
-                // A job that was requeued after this row is listed as it is now.
-                let now = ledger.lease(id).map(|lease| Facts::of_lease(ledger, lease));
-                let is_outdated = now.is_some_and(|now| now.is_live() || now.ended_unix_ms > Some(unix_ms));
+            for (key, job) in rows {
                 let array = self.joined_array(&job);
-                let is_new =
-                    seen_jobs.insert(id) && array.is_none_or(|array| !seen_arrays.contains(&array.first));
-                if is_new && !is_outdated && self.admits(&job) {
+                let is_new = array.is_none_or(|array| !seen_arrays.contains(&array.first));
+                if is_new && self.admits(&job) && !self.is_outdated(key)? {
                     if self.is_full() || self.work > WORK {
                         return Ok(Some(Cursor::Ended(below)));
                     }
@@ -317,6 +309,16 @@ impl Search<'_> {
             (before, most) = (next, limits::PAGE_ITEMS);
         }
         Ok(None)
+    }
+
+    /// Whether the job was requeued after this row of the history. It is then listed as it is now.
+    fn is_outdated(&mut self, key @ (unix_ms, id): Key) -> Result<bool> {
+        if let Some(lease) = self.ledger.lease(id) {
+            let now = Facts::of_lease(self.ledger, lease);
+            return Ok(now.is_live() || now.ended_unix_ms > Some(unix_ms));
+        }
+        let (latest, _) = self.read_history(vec![Tag::Job(id).into()], FIRST_KEY, 1)?;
+        Ok(latest.first().is_some_and(|(latest, _)| *latest > key))
     }
 
     /// An array is left out if it has been listed: among the live jobs, or on a page before the one at `start`.
