@@ -85,14 +85,17 @@ fn a_search_lists_each_job_and_array_once_whatever_the_size_of_its_pages() {
 fn a_search_reaches_past_more_jobs_than_one_page_looks_at_or_the_ledger_remembers() {
     let cluster = Cluster::single("1xT4");
     cluster.json("acquire --ttl 10m");
-    let ids = ["--name needle", "--array 1-10000", "--array 1-10000", "--array 1-10000"].map(|flags| {
-        let id = cluster.submit(&format!("--timeout 90s {flags}"), "true");
-        cluster.run(&format!("cancel --timeout 90s {id}")).exits(0);
+    let cancelled = |flags| {
+        let id = cluster.submit(flags, "true");
+        cluster.run(&format!("cancel {id}")).exits(0);
         id
-    });
+    };
+    let needle = cancelled("--name needle");
+    let mut arrays: Vec<_> = (0..24).map(|_| format!("{}x1000", cancelled("--array 1-1000"))).collect();
+    arrays.reverse();
     let (token, search) = (cluster.config().token, json!({"text": "needle"}));
-    until("the history has them", || found(&cluster, &token, json!({}), 100).starts_with("1 20003x10000"));
+    let all = format!("1 {} {needle}", arrays.join(" "));
+    until("each array is one row", || found(&cluster, &token, json!({}), 100) == all);
     assert_eq!(post(&cluster, &token, &search).1["rows"], json!([]), "one call's work is bounded");
-    assert_eq!(found(&cluster, &token, search, 100), ids[0].to_string());
-    assert_eq!(found(&cluster, &token, json!({}), 100), "1 20003x10000 10003x10000 3x10000 2");
+    assert_eq!(found(&cluster, &token, search, 100), needle.to_string());
 }
