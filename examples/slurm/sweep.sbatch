@@ -1,5 +1,5 @@
 #!/bin/bash
-# Runs as it is under `gpulease submit`, and under sbatch.
+# Runs as it is under `sbatch` and `gpulease submit`. Each job writes its own output file.
 #SBATCH --job-name=sweep
 #SBATCH --array=0-3%2
 #SBATCH --gres=gpu:1

@@ -196,3 +196,13 @@ def test_a_held_array_is_updated_and_its_failed_jobs_run_again():
     assert [job.attempt for job in gpulease.ls(all=True, array=array)] == [1, 2, 1]
     with pytest.raises(gpulease.Invalid, match="did you mean throttle"):
         gpulease.update(array, throtle=2)
+
+
+def test_a_job_can_be_warned_take_a_whole_node_and_wait_for_alternatives(tmp_path):
+    script = "trap 'echo warned >&2; exit 0' USR1; sleep 600 & wait"
+    error = tmp_path / "error"
+    warned = gpulease.submit(["sh", "-c", script], time="60s", warn="USR1@1m", error=error, exclusive=True)
+    held = gpulease.submit(["true"], hold=True, no_requeue=True, constraint="gpu")
+    gpulease.wait(gpulease.submit(["true"], after=f"ok:{held.id}?ok:{warned.id}"), check=True)
+    assert error.read_text() == "warned\n"
+    gpulease.cancel(held)

@@ -196,6 +196,7 @@ impl State {
             self.launches.retain(|token, _| wants.contains_key(token));
             for wanted in &wanted {
                 self.recognize(wanted, Some(wanted.token) <= backup_token, is_recovering);
+                self.follow_time_limit(wanted);
                 if wanted.is_released {
                     self.release(wanted.token);
                 }

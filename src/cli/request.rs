@@ -26,6 +26,9 @@ pub struct Args {
     /// None of these nodes
     #[arg(long, value_name = "NODES")]
     exclude: Option<String>,
+    /// Only nodes with these labels or GPU models, such as "(a100|h100)&rack=r1"
+    #[arg(long, value_name = "FEATURES")]
+    constraint: Option<String>,
     /// Only nodes that have one value of this label, such as rack
     #[arg(long, value_name = "LABEL")]
     within: Option<String>,
@@ -117,10 +120,12 @@ pub fn over(flags: api::Request, script: api::Request) -> api::Request {
         nodes: flags.nodes.or(script.nodes),
         node: flags.node.or(script.node),
         exclude: flags.exclude.or(script.exclude),
+        constraint: flags.constraint.or(script.constraint),
+        exclusive: flags.exclusive || script.exclusive,
+        class: flags.class.or(script.class),
         nice,
         cpu_milli: flags.cpu_milli.or(script.cpu_milli),
         memory_mib: flags.memory_mib.or(script.memory_mib),
-        grace_ms: flags.grace_ms.or(script.grace_ms),
         time_limit_ms: flags.time_limit_ms.or(script.time_limit_ms),
         name: flags.name.or(script.name),
         queue: flags.queue.or(script.queue),
@@ -144,6 +149,7 @@ impl Args {
             nodes: read("nodes", &self.nodes, amounts::whole_within(1, limits::NODES_PER_LEASE))?,
             node: self.node.clone(),
             exclude: self.exclude.clone(),
+            constraint: self.constraint.clone(),
             within: self.within.clone(),
             cpu_milli: read("cpus", &self.cpus, amounts::cpus)?.map(|cpus| cpus.0),
             memory_mib: size("memory", &self.memory)?,

@@ -106,6 +106,33 @@ impl Client {
         self.list(true, None, Some(id)).await
     }
 
+    /// `after` as a call takes it, with the id of each array member that it names by its index.
+    #[doc(hidden)]
+    pub async fn dependencies(&self, after: &crate::input::After) -> Result<Vec<api::Dependency>> {
+        let mut dependencies = Vec::new();
+        for &crate::input::Awaited { condition, job, delay_minutes } in &after.all {
+            dependencies.push(api::Dependency {
+                condition: condition.into(),
+                id: self.id_of(job).await?,
+                with_array: job.index.is_none(),
+                delay_ms: u64::from(delay_minutes) * 60_000,
+            });
+        }
+        Ok(dependencies)
+    }
+
+    /// The id of the lease that `job` names.
+    #[doc(hidden)]
+    pub async fn id_of(&self, job: crate::input::JobId) -> Result<u64> {
+        if job.index.is_none() {
+            return Ok(job.id);
+        }
+        let is_it = |lease: &Lease| lease.job.as_ref().is_some_and(|it| it.array_index == job.index);
+        let found = self.array(job.id).await?.into_iter().find(is_it).map(|lease| lease.id);
+        let message = format!("there is no job {job}; `gpulease ls --all` lists them");
+        found.ok_or_else(|| crate::model::Refusal::new(crate::model::RefusalKind::NotFound, message).into())
+    }
+
     /// Reads a job's output, gives it input or a signal, or starts a command in it.
     pub async fn relay(&self, call: api::RelayRequest) -> Result<api::ErrandResult> {
         // The agent waits too, and the leader then has two seconds to say that it did not answer.

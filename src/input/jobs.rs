@@ -103,24 +103,82 @@ pub fn parse_array(text: &str) -> Result<(Vec<u32>, Option<u32>), Invalid> {
     }
 }
 
-/// The conditions and jobs of `ok:12`, `any:12:13,notok:14` or, as in Slurm, `afterok:12`.
-pub fn parse_after(text: &str) -> Result<Vec<(&'static str, JobId)>, Invalid> {
-    let bad =
-        || Invalid::value("after", text, "is not a dependency; write it like ok:12, any:12 or notok:12");
-    let (mut condition, mut found) = ("ok", Vec::new());
-    for item in text.to_lowercase().split(',') {
-        let mut parts = item.split(':').peekable();
-        if let Some(word) =
-            parts.next_if(|_| item.contains(':') && !item.trim().starts_with(|c: char| c.is_ascii_digit()))
-        {
-            let word = word.trim().trim_start_matches("after").replace(['-', '_'], "");
-            condition = ["ok", "any", "notok"].into_iter().find(|known| *known == word).ok_or_else(bad)?;
+/// One thing that a job waits for.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Awaited {
+    /// As in [`api::Dependency`].
+    pub condition: &'static str,
+    pub job: JobId,
+    pub delay_minutes: u32,
+}
+
+/// A job's dependencies.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct After {
+    pub all: Vec<Awaited>,
+    /// Any one of them is enough.
+    pub needs_one: bool,
+}
+
+impl After {
+    /// `ok:12`, `any:12:13,notok:14`, `start:12+30`, `each:12`, `singleton`, or alternatives such as `ok:12?ok:13`.
+    /// Slurm's words will do too, such as `afterok:12`. An id without a word has the condition `usual`.
+    pub fn parse(text: &str, usual: &'static str) -> Result<After, Invalid> {
+        let bad = |problem: &str| Invalid::value("after", text, problem);
+        let malformed = || {
+            bad("is not a dependency; write it like ok:12, any:12, notok:12, start:12, each:12 or singleton")
+        };
+        if text.contains(',') && text.contains('?') {
+            return Err(bad("has both , and ?; a job needs all of its dependencies, or any one"));
         }
-        for id in parts {
-            found.push((condition, JobId::parse(id).map_err(|_| bad())?));
+        let (mut condition, mut all) = (usual, Vec::new());
+        for item in text.to_lowercase().split([',', '?']).map(str::trim) {
+            if item == "singleton" {
+                all.push(Awaited {
+                    condition: "singleton",
+                    job: JobId { id: 0, index: None },
+                    delay_minutes: 0,
+                });
+                continue;
+            }
+            let mut parts = item.split(':').peekable();
+            if let Some(word) =
+                parts.next_if(|_| item.contains(':') && !item.starts_with(|c: char| c.is_ascii_digit()))
+            {
+                condition = match word.replace(['-', '_'], "").trim() {
+                    "ok" | "afterok" => "ok",
+                    "any" | "afterany" => "any",
+                    "notok" | "afternotok" => "notok",
+                    "start" | "after" => "start",
+                    "each" | "aftercorr" => "each",
+                    _ => return Err(malformed()),
+                };
+            }
+            for part in parts {
+                let (id, delay) =
+                    part.split_once('+').filter(|_| condition == "start").unwrap_or((part, "0"));
+                let job = JobId::parse(id.trim_end_matches("_*")).map_err(|_| malformed())?;
+                all.push(Awaited { condition, job, delay_minutes: delay.parse().map_err(|_| malformed())? });
+            }
         }
+        Ok(After { all, needs_one: text.contains('?') })
     }
-    Ok(found)
+
+    /// Whether it waits for all earlier jobs of its name.
+    pub fn is_singleton(&self) -> bool {
+        !self.needs_one && self.all.iter().any(|awaited| awaited.condition == "singleton")
+    }
+}
+
+/// `USR1@5m`: that signal for every process, so long before the time limit.
+pub fn parse_warning(text: &str) -> Result<api::Warning, Invalid> {
+    let malformed = || Invalid::value("warn", text, "is not a signal and a time; write it like USR1@5m");
+    let (signal, lead) = text.split_once('@').ok_or_else(malformed)?;
+    Ok(api::Warning {
+        signal: super::amounts::signal("warn", signal)? as u32,
+        lead_ms: super::amounts::duration("warn", lead)?.as_millis(),
+        ..api::Warning::default()
+    })
 }
 
 /// How often `end`, `requeue` or `requeue:N` lets a job go on after its time limit.

@@ -1,4 +1,4 @@
-//! Reads what people type and the files that they save: amounts, node lists, traces, policies and Slurm scripts.
+//! Reads what people type and the files that they save: amounts, node lists, traces and policies.
 //!
 //! A file reads the same whatever its separator, encoding, line ends or letter case. What is
 //! ambiguous is refused with its file and line, never guessed.
@@ -11,7 +11,6 @@ pub mod moments;
 mod nodes;
 mod policy;
 mod requests;
-mod sbatch;
 mod table;
 mod text;
 mod traces;
@@ -21,7 +20,10 @@ use std::path::{Path, PathBuf};
 
 pub use crate::wire::shell_quoted;
 pub use begin::parse_begin;
-pub use jobs::{JobId, JobRange, fits, index_list, parse_after, parse_array, parse_mount, parse_on_timeout};
+pub use jobs::{
+    After, Awaited, JobId, JobRange, fits, index_list, parse_array, parse_mount, parse_on_timeout,
+    parse_warning,
+};
 pub use models::capability_of;
 pub use nodes::{
     SIMULATED_CPU_MILLI, SIMULATED_MEMORY_MIB, parse_labels, parse_nodes, simulated_node, simulated_nodes,
@@ -29,7 +31,6 @@ pub use nodes::{
 };
 pub use policy::{date, instant, parse_policy, policy_json, policy_settings, policy_text};
 pub use requests::parse_requests;
-pub use sbatch::Batch;
 pub use text::{Source, decode};
 pub use traces::{Faults, parse_faults, parse_trace, wall_time};
 

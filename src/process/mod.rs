@@ -4,9 +4,11 @@
 //! [`tree`] reads who is whose child, [`children`] collects those that have ended, and [`signal_targets`] chooses
 //! which processes get a notice's signal first. [`systemd`] asks the service manager about the machine.
 //! [`descriptors`] passes open files between processes, and [`sockets`] finds the account that has a port.
+//! [`inherited`] reads what a job takes over from the process that submits it.
 
 pub mod children;
 pub mod descriptors;
+pub mod inherited;
 pub mod signal_targets;
 pub mod sockets;
 pub mod systemd;

@@ -49,6 +49,9 @@ pub struct Entry {
     /// The snapshot of which `directory` is to be a copy.
     pub archive: Option<PathBuf>,
     pub output: Option<PathBuf>,
+    pub redirections: super::output_file::Redirections,
+    /// The command gets its own process id as `SLURM_TASK_PID`.
+    pub tells_pid: bool,
     pub umask: Option<u32>,
     /// Its `fork` fails while its account has this many processes and threads on the machine.
     pub account_processes: Option<u64>,
@@ -138,17 +141,16 @@ impl Entry {
         }
         let mut command = Command::new(&self.command[0]);
         command.args(&self.command[1..]).env_clear().envs(self.variables.iter().cloned());
-        if let Some(path) = &self.output {
-            let file = File::options().create(true).append(true).open(path);
-            let both = file.and_then(|file| Ok((file.try_clone()?, file)));
-            let (out, err) = both.map_err(|error| wrong("the output file", &path.display(), error))?;
-            let _the_log_goes_without = super::output_file::hand_over(line, path, &out);
-            let _unread = writeln!(
-                io::stderr(),
-                "gpulease: the output goes to {}",
-                self.directory.join(path).display()
-            );
-            command.stdout(out).stderr(err);
+        if self.tells_pid {
+            command.env("SLURM_TASK_PID", std::process::id().to_string());
+        }
+        let redirected = self.redirections.apply(self.output.as_deref(), &mut command, line);
+        redirected.map_err(|(what, path, error)| wrong(what, &path.display(), error))?;
+        for (what, path) in [("the output goes", &self.output), ("errors go", &self.redirections.error)] {
+            if let Some(path) = path {
+                let _unread =
+                    writeln!(io::stderr(), "gpulease: {what} to {}", self.directory.join(path).display());
+            }
         }
         self.process_limits.apply().map_err(|error| wrong("the limits", &"of its submitter", error))?;
         let error = command.exec();

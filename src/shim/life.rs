@@ -167,7 +167,8 @@ fn run(
         std::thread::spawn(move || container::await_pull(&job.plan.footprint));
     }
 
-    let copier = job.plan.output.as_ref().and_then(|_| Copier::start(job.own.clone()).ok());
+    let files = job.plan.output.as_ref().or(job.plan.redirections.error.as_ref());
+    let copier = files.and_then(|_| Copier::start(job.own.clone()).ok());
     let watch = Watch::keep(&job, &inbox, record);
     let execs = lock(&job.execs).take().unwrap_or_default();
     let stream_sessions = job.streams.sessions();
@@ -192,7 +193,7 @@ fn run(
         };
     clear(&footprint, children, !has_no_container, Vec::new, record);
     job.own.drain();
-    copier.into_iter().for_each(Copier::finish);
+    copier.into_iter().for_each(|copier| copier.finish(slurms_last_words(&job.plan, &watch, &remains)));
     remains.leftovers.note().iter().for_each(|note| job.own.note(note));
     if remains.was_out_of_memory {
         job.own.note(&format!("a process of the job {}", out_of_memory(&job.plan)));
@@ -216,6 +217,23 @@ fn out_of_memory(plan: &Plan) -> String {
             format!("was killed for want of memory; its limit is {}; ask for more with --memory", Mib(limit))
         }
     }
+}
+
+/// Users of Slurm look for the reason of a job's end in its output, and so do their scripts, by these words.
+fn slurms_last_words(plan: &Plan, watch: &Watch, remains: &Remains) -> String {
+    let variable =
+        |wanted: &str| plan.variables.iter().rfind(|(name, _)| name == wanted).map_or("", |(_, value)| value);
+    let (job, node) = (variable("GPULEASE_ID"), variable("SLURMD_NODENAME"));
+    let time = jiff::ZonedDateTime::now().strftime("%Y-%m-%dT%H:%M:%S").to_string();
+    let cause = if watch.is_timed_out { " DUE TO TIME LIMIT" } else { "" };
+    let lines = [
+        remains.was_out_of_memory.then(|| {
+            format!("Detected oom-kill event(s) in StepId={job}.batch: a process {}", out_of_memory(plan))
+        }),
+        watch.was_noticed.then(|| format!("*** JOB {job} ON {node} CANCELLED AT {time}{cause} ***")),
+    ];
+    let lines = lines.into_iter().flatten().filter(|_| plan.has_slurm_commands);
+    lines.map(|line| format!("slurmstepd: error: {line}\n")).collect()
 }
 
 fn begin(mut plan: Plan, children: &Arc<Children>, events: Sender<Event>) -> Result<Arc<Running>, Ending> {

@@ -23,7 +23,7 @@ pub mod members;
 pub mod meter;
 pub mod mps;
 mod orders;
-mod output_file;
+pub mod output_file;
 pub mod pinning;
 mod process;
 pub mod record;
@@ -37,6 +37,8 @@ use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard};
 
 use serde::{Deserialize, Serialize};
+
+pub use watch::warning;
 
 use crate::device::mps::Daemon;
 use crate::model::Span;
@@ -93,6 +95,12 @@ pub struct Desire {
     /// The machine is shutting down. That is a notice too, after which the job is requeued.
     #[serde(default)]
     pub is_shutting_down: bool,
+    /// The warning of its time limit is due.
+    #[serde(default)]
+    pub is_warned: bool,
+    /// Its notice is for its time limit.
+    #[serde(default)]
+    pub is_timed_out: bool,
     /// The node was only held for steps, and the job's command has ended on another.
     #[serde(default)]
     pub is_released: bool,
@@ -143,6 +151,8 @@ pub struct Plan {
     pub script: Vec<u8>,
     pub directory: Option<PathBuf>,
     pub output: Option<PathBuf>,
+    pub redirections: output_file::Redirections,
+    pub warning: Option<warning::Warning>,
     pub snapshot: Option<snapshot::Snapshot>,
     pub umask: Option<u32>,
     /// Of two with one name, the later counts.

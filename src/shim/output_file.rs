@@ -1,19 +1,21 @@
-//! Copies into the log what a job appends to its `--output` file, so that `logs` shows it as any other output.
+//! Opens a job's files, and copies into the log what it appends to its `--output` file, so that `logs` shows it as any other output.
 //!
-//! The shim never opens the file. The job's first process does, as the job's user, and hands over the descriptor.
+//! The shim never opens them. The job's first process does, as the job's user, and hands over the descriptors.
 
 use std::fs::File;
-use std::io::{self, IoSlice, IoSliceMut, Read, Seek, SeekFrom};
+use std::io::{self, IoSlice, IoSliceMut, Read, Seek, SeekFrom, Write};
 use std::os::fd::{AsRawFd, FromRawFd, RawFd};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::os::unix::net::UnixStream;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::time::Duration;
 
 use nix::libc;
 use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recv, recvmsg, sendmsg};
+use serde::{Deserialize, Serialize};
 
 use super::log::FRAME_BYTES;
 use super::process::Process;
@@ -27,30 +29,77 @@ const LAST_LOOK: Duration = Duration::from_secs(2);
 /// The least that one look copies, however many jobs share the account's rate.
 const LEAST_BYTES: u64 = 256 << 10;
 
-/// In the job's process. `written` is the file at `path`. A device, a pipe or an unreadable file is not copied.
-pub(super) fn hand_over(line: &UnixStream, path: &Path, written: &File) -> io::Result<()> {
-    let written = written.metadata()?;
-    if !written.is_file() {
-        return Ok(());
+/// What goes with a job's output file.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Redirections {
+    /// By default, stderr goes where stdout does.
+    pub error: Option<PathBuf>,
+    pub input: Option<PathBuf>,
+    /// The files of stdout and stderr are emptied first.
+    pub truncates: bool,
+}
+
+impl Redirections {
+    /// Always appends, since the job's steps may write to the same file from other nodes.
+    fn open(&self, path: &Path) -> io::Result<File> {
+        let flags = if self.truncates { libc::O_TRUNC } else { 0 };
+        File::options().create(true).append(true).custom_flags(flags).open(path)
     }
-    let mut file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
-    let opened = file.metadata()?;
-    if (opened.dev(), opened.ino()) == (written.dev(), written.ino()) {
-        file.seek(SeekFrom::End(0))?;
-        let rights = [ControlMessage::ScmRights(&[file.as_raw_fd()])];
-        sendmsg::<()>(line.as_raw_fd(), &[IoSlice::new(&MARK)], &rights, MsgFlags::empty(), None)?;
+
+    /// In the job's process. An error says what the file is for.
+    pub(super) fn apply<'a>(
+        &'a self,
+        output: Option<&'a Path>,
+        command: &mut Command,
+        line: &UnixStream,
+    ) -> Result<(), (&'static str, &'a Path, io::Error)> {
+        if let Some(path) = &self.input {
+            command.stdin(File::open(path).map_err(|error| ("the input file", path.as_path(), error))?);
+        }
+        let open = |what, path: &'a Path| self.open(path).map_err(|error| (what, path, error));
+        let out = output.map(|path| open("the output file", path)).transpose()?;
+        let err = match (&self.error, out.as_ref().zip(output)) {
+            (Some(path), _) => Some(open("the error file", path)?),
+            (None, Some((out, path))) => {
+                Some(out.try_clone().map_err(|error| ("the output file", path, error))?)
+            }
+            (None, None) => None,
+        };
+        if let Some(err) = err {
+            let readable = output.zip(out.as_ref()).and_then(|(path, out)| reopen(path, out));
+            let _the_log_goes_without = hand_over(line, &err, readable.as_ref());
+            command.stderr(err);
+        }
+        out.map(|out| command.stdout(out));
+        Ok(())
     }
+}
+
+/// `written`, which is at `path`, for reading from its end. A device, a pipe or an unreadable file is not copied.
+fn reopen(path: &Path, written: &File) -> Option<File> {
+    let written = written.metadata().ok().filter(|written| written.is_file())?;
+    let mut file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path).ok()?;
+    file.metadata().ok().filter(|opened| (opened.dev(), opened.ino()) == (written.dev(), written.ino()))?;
+    file.seek(SeekFrom::End(0)).ok().map(|_| file)
+}
+
+fn hand_over(line: &UnixStream, errors: &File, output: Option<&File>) -> io::Result<()> {
+    let descriptors: Vec<_> = [errors].into_iter().chain(output).map(AsRawFd::as_raw_fd).collect();
+    let rights = [ControlMessage::ScmRights(&descriptors)];
+    sendmsg::<()>(line.as_raw_fd(), &[IoSlice::new(&MARK)], &rights, MsgFlags::empty(), None)?;
     Ok(())
 }
 
-fn receive(line: RawFd) -> Option<File> {
-    let (mut byte, mut space) = ([0], nix::cmsg_space!(RawFd));
+/// The file of stderr if it is a plain one, and the file of stdout if it can be read.
+fn receive(line: RawFd) -> Option<(Option<File>, Option<File>)> {
+    let (mut byte, mut space) = ([0], nix::cmsg_space!([RawFd; 2]));
     recv(line, &mut byte, MsgFlags::MSG_PEEK).ok().filter(|_| byte == MARK)?;
     let mut parts = [IoSliceMut::new(&mut byte)];
     let message = recvmsg::<()>(line, &mut parts, Some(&mut space), MsgFlags::MSG_CMSG_CLOEXEC).ok()?;
     let ControlMessageOwned::ScmRights(descriptors) = message.cmsgs().ok()?.next()? else { return None };
-    // SAFETY: the kernel has just made this descriptor for us.
-    descriptors.first().map(|&descriptor| unsafe { File::from_raw_fd(descriptor) })
+    // SAFETY: the kernel has just made these descriptors for us.
+    let mut files = descriptors.into_iter().map(|descriptor| unsafe { File::from_raw_fd(descriptor) });
+    Some((files.next().filter(|file| file.metadata().is_ok_and(|it| it.is_file())), files.next()))
 }
 
 fn copy(file: &mut File, bytes: u64, process: &Process) -> io::Result<()> {
@@ -81,9 +130,10 @@ fn copy_news(file: &mut File, process: &Process) -> io::Result<()> {
     copy(file, most, process)
 }
 
-/// Each channel only tells that its other end was dropped.
 pub(super) struct Copier {
-    running: Sender<()>,
+    /// Takes the last words, which also say that the job has ended.
+    running: Sender<String>,
+    /// Only tells that its other end was dropped.
     copying: Receiver<()>,
 }
 
@@ -92,14 +142,17 @@ impl Copier {
         let ((running, has_ended), (is_copying, copying)) = (mpsc::channel(), mpsc::channel());
         std::thread::Builder::new().spawn(move || {
             let _is_copying = is_copying;
-            let Some(mut file) = receive(process.line.0.as_raw_fd()) else { return };
+            let Some((errors, mut output)) = receive(process.line.0.as_raw_fd()) else { return };
             let pause = Duration::from_millis(1_000 / LOOKS_PER_SECOND);
             loop {
-                let is_last = has_ended.recv_timeout(pause) == Err(RecvTimeoutError::Disconnected);
-                if let Err(error) = copy_news(&mut file, &process) {
-                    return process.note(&format!("the output file can no longer be read: {error}"));
+                let last_words = has_ended.recv_timeout(pause);
+                if let Some(Err(error)) = output.as_mut().map(|file| copy_news(file, &process)) {
+                    process.note(&format!("the output file can no longer be read: {error}"));
+                    output = None;
                 }
-                if is_last {
+                if last_words != Err(RecvTimeoutError::Timeout) {
+                    let words: String = last_words.unwrap_or_default();
+                    let _the_job_has_its_ending = errors.map(|mut file| file.write_all(words.as_bytes()));
                     return;
                 }
             }
@@ -107,9 +160,9 @@ impl Copier {
         Ok(Copier { running, copying })
     }
 
-    /// Copies the rest, once the job has no process left.
-    pub fn finish(self) {
-        drop(self.running);
+    /// Copies the rest, once the job has no process left, and adds `last_words` to the file of its stderr.
+    pub fn finish(self, last_words: String) {
+        let _has_no_files = self.running.send(last_words);
         let _done_or_stuck = self.copying.recv_timeout(LAST_LOOK);
     }
 }

@@ -134,6 +134,12 @@ pub fn entry(
         umask: plan.umask,
         account_processes: Some(plan.account_processes),
         output: plan.output.clone().filter(|_| !is_exec && !plan.is_held_only),
+        redirections: if is_exec || plan.is_held_only {
+            Default::default()
+        } else {
+            plan.redirections.clone()
+        },
+        tells_pid: plan.has_slurm_commands,
         archive: plan.snapshot.as_ref().filter(|_| !is_exec).map(|snapshot| snapshot.archive.clone()),
         command,
         port: None,

@@ -1,5 +1,7 @@
 //! Watches over a running job: its notice, its signals and its deadlines.
 
+pub mod warning;
+
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
@@ -8,6 +10,7 @@ use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
 use nix::libc;
+use warning::Target;
 
 use super::freezer::Frozen;
 use super::meter::Meter;
@@ -53,6 +56,8 @@ pub struct Watch {
     /// The end of its grace.
     kill_at: Option<Time>,
     pub was_noticed: bool,
+    pub is_timed_out: bool,
+    was_warned: bool,
     /// Why its agent has stopped it.
     pub stop: Option<Ending>,
     /// After a signal, a shell may have died of it while its child saves its work.
@@ -210,6 +215,10 @@ impl Watch {
             self.held_desire = Some(desire);
         } else if self.lingers || job.children.exit_of(job.own.pid).is_none() {
             let grace = Span::millis(job.plan.grace_ms);
+            self.is_timed_out |= desire.is_timed_out;
+            if desire.is_warned && !std::mem::replace(&mut self.was_warned, true) && !self.was_told() {
+                self.warn(job);
+            }
             if desire.stop.is_some() && self.stop.is_none() {
                 self.tell(job, grace.min(STOP_GRACE));
                 self.stop = desire.stop.clone();
@@ -222,6 +231,19 @@ impl Watch {
                 self.tell(job, grace);
                 self.is_shutting_down = true;
             }
+        }
+    }
+
+    fn warn(&mut self, job: &Arc<Running>) {
+        match job.plan.warning {
+            // A runtime can signal only a whole container.
+            Some(warning) if warning.target == Target::Everyone || job.plan.footprint.is_apart() => {
+                self.signal(job, warning.signal, true);
+            }
+            Some(warning) => {
+                warning.targets(job).into_iter().for_each(|pid| tree::signal(pid, warning.signal))
+            }
+            None => {}
         }
     }
 

@@ -2,6 +2,7 @@
 //! that name, and as `gpulease slurm NAME`. `docs/slurm.md` is the manual.
 
 pub mod allocation;
+pub mod batch;
 mod failure;
 mod install;
 pub mod options;
@@ -63,6 +64,7 @@ impl Invocation {
 
     async fn run(&self) -> Outcome {
         match self.name {
+            "sbatch" => batch::sbatch::main(self).await,
             name => Err(Failure::new(format!("{name} is not available in this version"))),
         }
     }

@@ -139,6 +139,8 @@ pub fn wanted_to(lease: &Lease, job: &Job, token: u64) -> api::Wanted {
         ttl_ms: lease.request.ttl.as_millis(),
         on_lost: on_lost_to(if freezes { OnLost::Fence } else { job.spec.on_lost }).into(),
         notice: lease.notice().map(|notice| notice.cause.to_string()),
+        is_warned: job.progress.is_warned.is_some(),
+        is_timed_out: lease.notice().is_some_and(|notice| notice.cause == crate::model::Cause::TimeLimit),
         kill: job.is_killed(),
         is_released: lease.is_command_over(),
         launch: None,
@@ -194,6 +196,7 @@ pub fn launch_to(
         snapshot: None,
         rank: rank as u32,
         nodes: grant.slices.iter().map(|slice| slice.node.to_string()).collect(),
+        queue: String::new(),
         first_address: first.0.host.as_ref()?.address.to_string(),
         first_port: (JOB_PORTS.start + 2 * pair) as u32,
     })

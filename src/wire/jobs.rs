@@ -1,5 +1,7 @@
 //! Jobs: on their way in, and as their owners see them.
 
+use std::collections::BTreeMap;
+
 use prost::Message;
 use ring::digest::{SHA256, digest};
 
@@ -77,21 +79,26 @@ fn check_program(program: &api::Program) -> Result<(), Invalid> {
     check_command(&program.command)?;
     check_terminal(program.terminal.as_ref())?;
     without_nul("chdir", &program.directory)?;
-    without_nul("output", &program.output)?;
     within("signal", program.signal.unwrap_or(1), 1, LAST_SIGNAL)?;
     if let Some(directory) = program.directory.as_ref().filter(|path| !path.starts_with('/')) {
         return Err(Invalid::value("chdir", directory, "is not an absolute path"));
     }
     within("umask", program.umask(), 0, 0o777)?;
-    let is_known = |text: &str| text.split('%').skip(1).all(|after| after.starts_with(['j', 'A', 'a', 'r']));
-    if let Some(path) =
-        program.output.as_ref().filter(|path| path.is_empty() || !path.split("%%").all(is_known))
+    for (field, pattern) in
+        [("output", &program.output), ("error", &program.error), ("input", &program.input_file)]
     {
-        return Err(Invalid::value(
-            "output",
-            path,
-            "is not a path, or has a mark other than %j, %A, %a, %r and %%",
-        ));
+        without_nul(field, pattern)?;
+        let is_bad = |pattern: &&String| {
+            pattern.is_empty() || super::file_name(pattern, &Default::default()).is_none()
+        };
+        if let Some(pattern) = pattern.as_ref().filter(is_bad) {
+            let problem = "is not a path, or has a mark other than %j, %A, %a, %r, %N, %u and %%";
+            return Err(Invalid::value(field, pattern, problem));
+        }
+    }
+    if let Some(warning) = &program.warning {
+        within("the warning's signal", warning.signal, 1, LAST_SIGNAL)?;
+        within("the warning's time", Span::millis(warning.lead_ms), Span(0), limits::MAX_TERM)?;
     }
     within("the number of mounts", program.mounts.len(), 0, limits::MOUNTS)?;
     program.mounts.iter().try_for_each(check_mount)?;
@@ -128,9 +135,27 @@ fn dependency_from(dependency: &api::Dependency) -> Result<(Condition, Target), 
         "ok" => Condition::Ok,
         "any" => Condition::Any,
         "notok" => Condition::NotOk,
-        other => return Err(Invalid::value("after", other, "is unknown; write ok, any or notok")),
+        "start" => Condition::Started,
+        "each" => Condition::SameIndex,
+        "singleton" => Condition::Singleton,
+        other => {
+            let problem = "is unknown; write ok, any, notok, start, each or singleton";
+            return Err(Invalid::value("after", other, problem));
+        }
     };
+    let most = if condition == Condition::Started { limits::MAX_TERM } else { Span(0) };
+    within("the delay of a dependency", Span::millis(dependency.delay_ms), Span(0), most)?;
     Ok((condition, Target { id: dependency.id, with_array: dependency.with_array }))
+}
+
+fn annotations_from(call: &api::SubmitJobRequest) -> Result<Option<BTreeMap<Name, Text>>, Invalid> {
+    within("the number of annotations", call.annotations.len(), 0, limits::ANNOTATIONS)?;
+    let bytes = call.annotations.iter().map(|(key, value)| key.len() + value.len()).sum();
+    within("the size in bytes of the annotations", bytes, 0, limits::ANNOTATION_BYTES)?;
+    let annotations = call.annotations.iter().map(|(key, value)| {
+        Ok((Name::parse("an annotation's key", key)?, Text::clip_to(value, limits::ANNOTATION_BYTES)))
+    });
+    Ok(Some(annotations.collect::<Result<BTreeMap<_, _>, Invalid>>()?).filter(|all| !all.is_empty()))
 }
 
 fn check_array(call: &api::SubmitJobRequest) -> Result<(), Invalid> {
@@ -202,7 +227,16 @@ pub fn job_from(caller: &Caller, call: &api::SubmitJobRequest) -> Result<JobAsk,
     if call.continuations > 0 && request.time_limit.is_none() {
         return Err(Invalid::new("on-timeout", "needs a time limit; add --time").into());
     }
+    if call.no_requeue && (call.continuations > 0 || call.retries() > 0) {
+        return Err(Invalid::new("no-requeue", "cannot go with retries or on-timeout requeue").into());
+    }
+    let delays = call.after.iter().filter(|it| it.delay_ms > 0).map(|it| (it.id, Span::millis(it.delay_ms)));
     let spec = JobSpec {
+        annotations: annotations_from(call)?,
+        runs_once: call.no_requeue.then_some(true),
+        warning_lead: program.warning.map(|warning| Span::millis(warning.lead_ms)),
+        needs_one_dependency: (call.after_any_one && after.len() > 1).then_some(true),
+        start_delays: Some(delays.collect::<BTreeMap<_, _>>()).filter(|delays| !delays.is_empty()),
         notify: super::notify::notify_from(call)?,
         program: blobs[0].id,
         environment: blobs[1].id,
@@ -309,6 +343,7 @@ pub(super) fn job_to(lease: &Lease, job: &Job, reason: Option<&String>, open: Op
             && attempt.ending.message.is_none()
             && attempt.ending.code.is_some(),
     });
+    let annotations = job.spec.annotations.iter().flatten();
     let last = job.past.last().filter(|_| lease.outcome().is_some() && lease.last_grant().is_some());
     api::Job {
         command: Some(job.spec.summary.to_string()),
@@ -329,6 +364,8 @@ pub(super) fn job_to(lease: &Lease, job: &Job, reason: Option<&String>, open: Op
         begin_unix_ms: job.begin_unix_ms.filter(|_| lease.is_queued()),
         requeue_until_unix_ms: job.requeue_until_unix_ms,
         is_pulling_image: false,
+        annotations: annotations.map(|(key, value)| (key.to_string(), value.to_string())).collect(),
+        no_requeue: job.spec.runs_once.is_some(),
         notify: job
             .spec
             .notify

@@ -113,6 +113,7 @@ fn asked(request: &api::Request) -> Value {
         "min_capability": request.min_capability, "max_capability": request.max_capability,
         "time": seconds(request.time_limit_ms), "spread": request.spread, "queue": request.queue,
         "within": request.within, "mig": request.mig, "exclude": request.exclude,
+        "constraint": request.constraint, "exclusive": request.exclusive,
     })
 }
 
@@ -123,6 +124,7 @@ fn details(job: &api::Job) -> Value {
     json!({
         "command": job.command, "directory": job.directory,
         "notify": job.notify, "notify_to": job.notify_to,
+        "annotations": job.annotations, "no_requeue": job.no_requeue,
         "array_throttle": job.array_throttle, "begin": job.begin_unix_ms.map(time), "requeue_until": job.requeue_until_unix_ms.map(time),
         "continuations": job.continuations, "continuations_used": job.continuations_used,
         "run_as": job.run_as, "on_lost": job.on_lost().word(), "retries": job.retries,

@@ -57,6 +57,7 @@ impl LeaseMessage {
         if let Some(job) = lease.job.as_mut().filter(|_| !access::is_owner_or_admin(reader, &lease.user)) {
             (job.command, job.directory, job.error_message) = (None, None, None);
             job.notify_to.clear();
+            job.annotations.clear();
             job.past.iter_mut().for_each(|attempt| attempt.reason.clear());
             lease.reason = self.public_reason;
         }

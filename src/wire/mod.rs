@@ -43,7 +43,7 @@ pub use leases::{
 };
 pub use maintenance::{drain_from, offline_from, unit_from};
 pub use notify::is_plain_address;
-pub use output::output_from;
+pub use output::{file_name, output_from};
 pub use policy::{
     ANY_MODEL, Naming, Promised, class_name, exact_name, names_to, open_together, policy_from, policy_to,
 };

@@ -5,8 +5,8 @@ use ring::digest::{SHA256, digest};
 use super::fleet::label_key;
 use super::{api, as_float, class_name, cpus, exact_name, fraction, gpu_memory, memory, term, within};
 use crate::model::{
-    Ask, Capability, GpuNeed, Invalid, Name, NodeName, NodeSet, Profile, Request, RequestKey, Shape, Shared,
-    Span, host_list, limits,
+    Ask, Capability, Constraint, GpuNeed, Invalid, Name, NodeName, NodeSet, Profile, Request, RequestKey,
+    Shape, Shared, Span, host_list, limits,
 };
 
 pub(super) fn time_limit(field: &str, ms: u64) -> Result<Span, Invalid> {
@@ -56,6 +56,7 @@ fn shape_from(request: &api::Request) -> Result<Shape, Invalid> {
     let (node, among) = named_nodes(request.node.as_deref())?;
     let capability =
         |field, text: &Option<String>| text.as_deref().map(|text| Capability::parse(field, text)).transpose();
+    let constraint = request.constraint.as_deref().map(|text| Constraint::parse("constraint", text));
     let shape = Shape {
         nodes: within("nodes", request.nodes.unwrap_or(1), 1, limits::NODES_PER_LEASE)?,
         gpus: need_from(request)?,
@@ -74,6 +75,8 @@ fn shape_from(request: &api::Request) -> Result<Shape, Invalid> {
         run_as: None,
         within: request.within.as_deref().map(|key| label_key("within", key)).transpose()?,
         takes_defaults: None,
+        constraint: constraint.transpose()?.map(Shared::new),
+        is_exclusive: request.exclusive.then_some(true),
     };
     shape.check_nodes()?;
     if shape.min_capability.zip(shape.max_capability).is_some_and(|(least, most)| least > most) {
@@ -131,6 +134,8 @@ pub(super) fn request_to(request: &Request, grace: Span) -> api::Request {
         nodes: Some(shape.nodes),
         node: shape.node.as_ref().map(ToString::to_string).or(shape.among.as_ref().map(list_to)),
         exclude: shape.excluded.as_ref().map(list_to),
+        constraint: shape.constraint.as_deref().map(ToString::to_string),
+        exclusive: shape.is_exclusive.is_some(),
         nice: request.nice.unwrap_or(0),
         cpu_milli: Some(shape.cpus.0).filter(|&milli| milli > 0),
         memory_mib: Some(shape.memory.0).filter(|&mib| mib > 0),
@@ -153,6 +158,9 @@ pub(super) fn request_to(request: &Request, grace: Span) -> api::Request {
 
 pub fn ask_from(user: &str, call: &api::AcquireRequest) -> Result<Ask, Invalid> {
     let request = request_from(call.request.as_ref().unwrap_or(&api::Request::default()))?;
+    if request.shape.is_exclusive.is_some() {
+        return Err(Invalid::new("exclusive", "is only for a job; a lease asks for all of a node's GPUs"));
+    }
     Ok(Ask {
         key: key_from(user, call.request_id.as_deref(), &(&request, call.wait))?,
         request,

@@ -64,9 +64,9 @@ fn a_script_reaches_its_node_byte_for_byte_in_any_encoding() {
     }
     submit(b"#!/bin/sh\r\n#SBATCH --gpus=1 # \xe0 Ren\xe9\r\nsrun echo caf\xe9 > said\r\n").exits(0);
     assert_eq!(bytes_of("said"), b"caf\xe9\n");
-    submit(b"#SBATCH --output=caf\xe9.log\ntrue")
+    submit(b"#!/bin/sh\n#SBATCH --output=caf\xe9.log\ntrue")
         .exits(2)
-        .says("job.sh:1: the value of --output is not UTF-8");
+        .says("job.sh:2: --output=caf\u{fffd}.log: this is not UTF-8");
     submit(b"\x7fELF\0\0").exits(2).says("put -- before it");
 }
 

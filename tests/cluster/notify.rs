@@ -243,7 +243,7 @@ fn a_cluster_that_cannot_notify_says_so_at_submission() {
         .says("has no way to notify");
     cluster.write("job.sbatch", "#!/bin/sh\n#SBATCH --gpus=1 --mail-type=ALL\ntrue\n");
     let submitted = cluster.run(&format!("submit --config {ada}.toml --json job.sbatch")).exits(0);
-    assert_eq!(submitted.says("--mail-type is not honoured: this cluster has no way").json()["id"], 1);
+    assert_eq!(submitted.says("--mail-type is dropped: this cluster has no way").json()["id"], 1);
 
     cluster.stop(Signal::SIGTERM);
     let file = cluster.dir().join("coordinator-1/coordinator.toml");

@@ -32,7 +32,7 @@ const ALLOWED: &[(&str, &[&str])] = &[
     ),
     ("client", &["model", "wire", "config", "input"]),
     ("bench", &["model", "wire", "input", "config", "client"]),
-    ("process", &["model", "client"]),
+    ("process", &["model", "wire", "client"]),
     ("device", &["model", "input", "config", "process"]),
     ("shim", &["model", "input", "config", "client", "device", "process"]),
     ("agent", &["model", "wire", "input", "config", "client", "device", "shim", "process"]),

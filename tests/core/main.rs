@@ -26,7 +26,6 @@ mod placement;
 mod policy;
 mod properties;
 mod replay;
-mod sbatch;
 mod scale;
 mod script;
 mod sharing;

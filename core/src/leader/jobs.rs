@@ -8,8 +8,8 @@ use super::bounds::{self, Addition};
 use super::calls::{Answer, Reply, apply, show};
 use crate::access;
 use crate::model::{
-    Caller, Command, Dependency, GpuNeed, JobAsk, Lease, LeaseId, OnLost, Pause, Refusal, RefusalKind,
-    Submission, Target, limits,
+    Caller, Command, Condition, Dependency, GpuNeed, JobAsk, Lease, LeaseId, Leases, OnLost, Pause, Refusal,
+    RefusalKind, Submission, Target, limits,
 };
 use crate::schedule::Planner;
 
@@ -40,7 +40,12 @@ pub(super) fn submit(planner: &mut Planner, caller: &Caller, job: JobAsk) -> Ans
     once(planner, caller, ask.key, |planner| {
         let ledger = planner.ledger();
         let after = after.iter().map(|&(condition, target)| {
-            Ok(Dependency { on: ledger.resolve(target, RefusalKind::NotFound)?, condition })
+            let on = match condition {
+                // The ledger finds the jobs that it means.
+                Condition::Singleton => Leases::one(0),
+                _ => ledger.resolve(target, RefusalKind::NotFound)?,
+            };
+            Ok(Dependency { on, condition })
         });
         let mut after = after.collect::<Result<Vec<_>, Refusal>>()?;
         let mut seen = BTreeSet::new();

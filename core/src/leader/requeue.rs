@@ -105,6 +105,9 @@ fn check_target(
 
 fn check_job(ledger: &Ledger, caller: &Caller, lease: &Lease) -> Result<(), Refusal> {
     let (id, job) = (lease.id, lease.job.as_ref().expect("only jobs are requeued"));
+    if job.spec.runs_once.is_some() {
+        return conflict(format!("job {id} was submitted with --no-requeue"));
+    }
     let State::Ended { outcome, unix_ms, .. } = lease.state else {
         return match job.is_last_attempt {
             Some(_) => conflict(format!(
@@ -142,7 +145,7 @@ fn check_job(ledger: &Ledger, caller: &Caller, lease: &Lease) -> Result<(), Refu
     if unix_ms == Some(ledger.unix_ms()) {
         return conflict(format!("job {id} has ended this very moment; try again"));
     }
-    ledger.dependencies_to_requeue(id, job).map(drop)
+    ledger.dependencies_to_requeue(lease, job).map(drop)
 }
 
 /// The job is admitted again, under today's policy.

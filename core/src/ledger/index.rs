@@ -29,6 +29,8 @@ pub(super) struct Indexes {
     pub silences: OrdSet<(Time, NodeName)>,
     pub dependents: OrdSet<(Dependency, LeaseId)>,
     pub arrays: OrdMap<Leases, ArrayCounts>,
+    /// How many live jobs of each submission have each owner and name.
+    pub namesakes: OrdMap<(UserName, crate::model::Name, Leases), u32>,
     pub footprints: OrdMap<UserName, Footprint>,
     /// How many jobs of each throttled array hold or claim room.
     pub active: OrdMap<LeaseId, u32>,

@@ -20,6 +20,9 @@ pub const GPUS_PER_LEASE: u32 = 16_384;
 pub const PRIORITY: Priority = 1_000_000;
 /// The names in one `--node` or `--exclude`.
 pub const LISTED_NODES: usize = 4_096;
+/// Of one `--constraint`: its text, and its features once its parentheses are multiplied out.
+pub const CONSTRAINT_BYTES: usize = 512;
+pub const CONSTRAINT_FEATURES: usize = 32;
 /// Of the names in those lists, in all of one user's live jobs and leases. Each job of an array counts.
 pub const USER_LISTED_BYTES: usize = 16 << 20;
 
@@ -50,6 +53,11 @@ pub const MOUNTS: usize = 64;
 /// How often a job with `--on-timeout requeue` goes on after its time limit, unless it says.
 pub const DEFAULT_CONTINUATIONS: u32 = 10;
 pub const RETRIES: u32 = 1_000;
+/// A job's annotations, and the size of their keys and values together.
+pub const ANNOTATIONS: usize = 16;
+pub const ANNOTATION_BYTES: usize = 2 << 10;
+/// No warning of a time limit comes sooner after the start, so that the job can set up its handler.
+pub const EARLIEST_WARNING: Span = Span::secs(3);
 /// A job's command, script and paths.
 pub const PROGRAM_BYTES: usize = 256 << 10;
 pub const ENVIRONMENT_BYTES: usize = 256 << 10;

@@ -38,6 +38,7 @@ pub use hardware::states::{Availability, GpuStatus, NodeStatus};
 pub use idle_fleet::{Blocker, FleetWhy, PendingGroup};
 pub use lease::change::{JobChange, JobUpdate, Requeue};
 pub use lease::charge::Charge;
+pub use lease::constraint::Constraint;
 pub use lease::defaults::HostAmounts;
 pub use lease::holder::Holder;
 pub use lease::job::{

@@ -206,6 +206,7 @@ impl<'a> Candidate<'a> {
             self.shape.cpus.0 + USUAL_CPU_MILLI_PER_GPU * node.gpus.len() as u64 <= node.cpus.0;
         match self.ledger.policy().sharing.cpus_per_gpu {
             _ if self.shape.gpus.devices() > 0 || self.shape.cpus.0 == 0 => 0,
+            _ if self.shape.is_exclusive.is_some() => 0,
             Some(cpus) => cpus.0,
             None => USUAL_CPU_MILLI_PER_GPU * u64::from(could_ever_spare && self.shape.run_as.is_some()),
         }

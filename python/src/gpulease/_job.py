@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from . import _containers, _inherited
-from ._amounts import bad, whole
+from ._amounts import bad, millis, whole
 from ._config import StrPath
 from ._records import Lease, id_of
 from ._request import Request, flag, given, keyed_request, text, texts
@@ -29,6 +29,9 @@ class JobOptions(Request, total=False):
     begin: datetime | timedelta | None
     hold: bool
     retries: int | None
+    no_requeue: bool
+    exclusive: bool
+    warn: str | None
     signal: int | str | None
     on_lost: Literal["freeze", "requeue", "wait", "fence"] | None
     on_timeout: str | None
@@ -38,6 +41,7 @@ class JobOptions(Request, total=False):
     clean_env: bool
     chdir: StrPath | None
     output: StrPath | None
+    error: StrPath | None
     notify: str | Sequence[str] | None
     notify_to: str | Sequence[str] | None
     snapshot: bool
@@ -59,12 +63,35 @@ def _dependencies(after: object) -> Iterable[dict[str, object]]:
     elif isinstance(after, Lease | int):
         yield {"condition": "ok", "id": id_of(after), "with_array": True}
     else:
-        for item in str(after).lower().split(","):
-            found = re.fullmatch(r"(?:(?:after)?(ok|any|notok):)?(\d{1,19}(?::\d{1,19})*)", item.strip())
-            if not found:
-                raise bad("after", after, 'is not a dependency; give a job, or write "ok:12", "any:12" or "notok:12"')
-            for job in found[2].split(":"):
-                yield {"condition": found[1] or "ok", "id": int(job), "with_array": True}
+        for item in re.split("[,?]", str(after).lower()):
+            yield from _dependencies_of_one_kind(item.strip(), after)
+
+
+def _dependencies_of_one_kind(item: str, after: object) -> Iterable[dict[str, object]]:
+    if item == "singleton":
+        yield {"condition": item}
+    elif found := re.fullmatch(r"start:(\d{1,19})\+(\d{1,9})", item):
+        yield {"condition": "start", "id": int(found[1]), "with_array": True, "delay_ms": int(found[2]) * 60_000}
+    elif found := re.fullmatch(r"(?:(?:after)?(ok|any|notok|start|each):)?(\d{1,19}(?::\d{1,19})*)", item):
+        for job in found[2].split(":"):
+            yield {"condition": found[1] or "ok", "id": int(job), "with_array": True}
+    else:
+        raise bad("after", after, 'is not a dependency; give a job, or write "ok:12", "any:12" or "notok:12"')
+
+
+def _needs_one(after: object) -> bool:
+    items = after if isinstance(after, list | tuple) else [after]
+    has_alternatives = any(isinstance(item, str) and "?" in item for item in items)
+    if has_alternatives and (not isinstance(after, str) or "," in after):
+        raise bad("after", after, "mixes alternatives with other dependencies; a job needs all of them, or any one")
+    return has_alternatives
+
+
+def _warning(warn: object) -> dict[str, object]:
+    name, at, lead = text("warn", warn).partition("@")
+    if not at:
+        raise bad("warn", warn, 'is not a signal and a time; write it like "USR1@5m"')
+    return {"signal": int(signal_from(name)), "lead_ms": millis("warn", lead)}
 
 
 def _array(array: object) -> dict[str, object]:
@@ -147,8 +174,9 @@ def submit_call(command: Sequence[StrPath], options: Mapping[str, Any], config: 
         "directory": os.path.abspath(text("chdir", options.get("chdir", "."))) if has_directory else None,
         "signal": int(signal_from(options.get("signal", "TERM"))),
         "umask": _umask(),
+        "warning": _warning(options["warn"]) if "warn" in options else None,
         "mounts": _containers.mounts(options["mounts"]) if "mounts" in options else None,
-        **{option: text(option, options[option]) for option in ("output", "image") if option in options},
+        **{option: text(option, options[option]) for option in ("output", "error", "image") if option in options},
     }
     # Another account could read the password.
     sends_login = "image" in options and "user" not in options
@@ -164,6 +192,8 @@ def submit_call(command: Sequence[StrPath], options: Mapping[str, Any], config: 
         "environment": _present(environment),
         "no_wait": flag("no_wait", options.get("no_wait", False)),
         "after": list(_dependencies(options.get("after", []))),
+        "after_any_one": _needs_one(options.get("after")) or None,
+        "no_requeue": flag("no_requeue", options.get("no_requeue", False)) or None,
         "begin_unix_ms": begin_unix_ms(options["begin"]) if "begin" in options else None,
         "hold": flag("hold", options.get("hold", False)) or None,
         "retries": whole("retries", options["retries"]) if "retries" in options else None,
@@ -173,4 +203,6 @@ def submit_call(command: Sequence[StrPath], options: Mapping[str, Any], config: 
         "login": _login(),
         **{option: texts(option, options[option]) for option in ("notify", "notify_to") if option in options},
     }
+    if flag("exclusive", options.get("exclusive", False)):
+        call["request"] = {**call["request"], "exclusive": True}
     return _present(call)

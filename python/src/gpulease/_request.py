@@ -19,6 +19,7 @@ class Request(TypedDict, total=False):
     nodes: int | None
     node: str | Sequence[str] | None
     exclude: str | Sequence[str] | None
+    constraint: str | None
     within: str | None
     cpus: float | str | None
     memory: Size | None
@@ -82,6 +83,7 @@ FIELDS: dict[str, tuple[str, Callable[[str, object], object]]] = {
     "nodes": ("nodes", _amounts.whole),
     "node": ("node", joined),
     "exclude": ("exclude", joined),
+    "constraint": ("constraint", text),
     "within": ("within", text),
     "cpus": ("cpu_milli", _amounts.milli),
     "memory": ("memory_mib", _amounts.mib),

@@ -8,7 +8,8 @@ use prost::Message;
 use super::check_runner::Setup;
 use super::containers::ContainerBuilder;
 use super::cores::CpuNeed;
-use super::variables::{about_the_job, for_frameworks, for_node, for_share, for_slurm, listed_as_defaults};
+use super::slurm_variables::for_slurm;
+use super::variables::{about_the_job, for_frameworks, for_node, for_share, listed_as_defaults};
 use crate::agent::devices::daemons::Need;
 use crate::agent::devices::inventory::denied_instances;
 use crate::agent::devices::usage::Tenants;
@@ -19,10 +20,12 @@ use crate::device::{Action, Device, MigInstance, Vendor};
 use crate::shim::cgroup::{Control, Limits};
 use crate::shim::container::Container;
 use crate::shim::enter::ProcessLimits;
+use crate::shim::output_file::Redirections;
 use crate::shim::pinning::{CoreCharge, Pinning};
 use crate::shim::record::{Blame, Ending};
 use crate::shim::scratch::Scratch;
 use crate::shim::snapshot::Snapshot;
+use crate::shim::warning::{Target, Warning};
 use crate::shim::{Desire, Footprint, NodeVariables, Plan, Variable};
 use crate::wire::api;
 
@@ -35,17 +38,9 @@ pub struct LaunchBuilder<'a> {
     pub client: &'a crate::client::Client,
 }
 
+/// The coordinator has checked its marks, unless it is of a later release.
 fn expand(pattern: &str, launch: &api::Launch) -> PathBuf {
-    let part = |text: &str| {
-        let marks = [
-            ("%j", launch.id),
-            ("%A", launch.array.unwrap_or(launch.id)),
-            ("%a", launch.array_index().into()),
-            ("%r", launch.rank.into()),
-        ];
-        marks.iter().fold(text.to_string(), |text, (mark, value)| text.replace(mark, &value.to_string()))
-    };
-    pattern.split("%%").map(part).collect::<Vec<_>>().join("%").into()
+    crate::wire::file_name(pattern, launch).unwrap_or_else(|| pattern.into()).into()
 }
 
 impl LaunchBuilder<'_> {
@@ -179,7 +174,7 @@ impl LaunchBuilder<'_> {
         let node_variables = NodeVariables { defaults, fixed: fixed.concat() };
         let variables = [
             node_variables.defaults.clone(),
-            for_slurm(launch, gpus.len(), &own),
+            for_slurm(launch, &program, &own),
             own,
             node_variables.fixed.clone(),
         ];
@@ -211,6 +206,19 @@ impl LaunchBuilder<'_> {
             script: program.script_bytes.or(program.script.map(String::into_bytes)).unwrap_or_default(),
             directory: program.directory.map(Into::into),
             output: program.output.map(|pattern| expand(&pattern, launch)),
+            redirections: Redirections {
+                error: program.error.map(|pattern| expand(&pattern, launch)),
+                input: program.input_file.map(|pattern| expand(&pattern, launch)),
+                truncates: program.truncates,
+            },
+            warning: program.warning.map(|warning| Warning {
+                signal: warning.signal as i32,
+                target: match warning.target() {
+                    api::warning::Target::Unspecified => Target::Everyone,
+                    api::warning::Target::Command => Target::Command,
+                    api::warning::Target::Steps => Target::Steps,
+                },
+            }),
             snapshot: launch.snapshot.as_ref().map(|snapshot| Snapshot {
                 archive: super::snapshots::archive_in(self.home.dir(), snapshot),
                 directory: snapshot.directory.clone().into(),

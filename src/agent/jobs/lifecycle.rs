@@ -333,6 +333,17 @@ impl State {
         }
     }
 
+    pub(crate) fn follow_time_limit(&self, wanted: &api::Wanted) {
+        if let Some(attempt) =
+            self.attempts.get(&wanted.token).filter(|_| wanted.is_warned || wanted.is_timed_out)
+        {
+            attempt.desire.send_modify(|desire| {
+                desire.is_warned |= wanted.is_warned;
+                desire.is_timed_out |= wanted.is_timed_out;
+            });
+        }
+    }
+
     /// The job's command has ended on another node, and this one was only held for its steps.
     pub(crate) fn release(&mut self, token: FencingToken) {
         match self.attempts.get(&token) {

@@ -11,6 +11,7 @@ pub mod output_ends;
 pub mod output_shares;
 pub mod past;
 pub mod relay;
+mod slurm_variables;
 pub mod snapshots;
 pub mod streams;
 pub mod variables;

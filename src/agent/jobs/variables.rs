@@ -4,7 +4,7 @@ use std::path::Path;
 
 use crate::agent::{devices_of, is_share, list, named};
 use crate::device::Device;
-use crate::model::{DEFAULTS_VARIABLE, SLURM_MARK};
+use crate::model::DEFAULTS_VARIABLE;
 use crate::shim::Variable;
 use crate::wire::api;
 
@@ -26,10 +26,6 @@ pub fn listed_as_defaults(mut defaults: Vec<Variable>, own: &[Variable]) -> Vec<
 
 pub fn for_node(node: &str, tmp: &Path) -> Vec<Variable> {
     named([("HOSTNAME", node.into()), ("TMPDIR", tmp.to_string_lossy().into())])
-}
-
-fn is_from_slurm_script(own: &[Variable]) -> bool {
-    own.iter().any(|(name, value)| (name.as_str(), value.as_str()) == SLURM_MARK)
 }
 
 /// A gang's command runs once on each node, as under `mpirun -npernode 1`, and these are the variables of that.
@@ -69,7 +65,8 @@ pub fn for_frameworks(
     let (nodes, rank) = (launch.nodes.len().to_string(), launch.rank.to_string());
     let address = if launch.nodes.len() > 1 { launch.first_address.clone() } else { "127.0.0.1".into() };
     let host = if address.contains(':') { format!("[{address}]") } else { address.clone() };
-    let is_gang = launch.nodes.len() > 1 && !program.first_node_only && !is_from_slurm_script(own);
+    let is_gang =
+        launch.nodes.len() > 1 && !program.first_node_only && !super::slurm_variables::has_mark(own);
     let always = named([
         // Launchers start a process for each GPU, and each of those would start this many threads.
         ("OMP_NUM_THREADS", (cores / gpus.max(1)).max(1).to_string()),
@@ -103,27 +100,6 @@ pub fn about_the_job(launch: &api::Launch) -> Vec<Variable> {
     let memory = devices_of(launch).iter().map(|device| device.memory_mib).min();
     let memory = memory.map(|mib| ("GPULEASE_GPU_MEMORY_MIB", mib.to_string()));
     named(always.into_iter().chain(array.into_iter().flatten()).chain(memory))
-}
-
-/// For a job from a Slurm script: what its submitter could not know. `input::sbatch` sets the rest.
-pub fn for_slurm(launch: &api::Launch, gpus: usize, own: &[Variable]) -> Vec<Variable> {
-    if !is_from_slurm_script(own) {
-        return Vec::new();
-    }
-    let always = [
-        ("SLURM_JOBID", launch.id.to_string()),
-        ("SLURM_JOB_NODELIST", list(&launch.nodes)),
-        ("SLURM_NODELIST", list(&launch.nodes)),
-        ("SLURMD_NODENAME", launch.nodes.get(launch.rank as usize).cloned().unwrap_or_default()),
-        ("SLURM_NODEID", launch.rank.to_string()),
-        ("SLURM_PROCID", launch.rank.to_string()),
-        ("SLURM_GPUS_ON_NODE", gpus.to_string()),
-    ];
-    let array = launch.array.map(|id| {
-        [("SLURM_ARRAY_JOB_ID", id.to_string()), ("SLURM_ARRAY_TASK_ID", launch.array_index().to_string())]
-    });
-    let restarts = (launch.attempt > 1).then(|| ("SLURM_RESTART_COUNT", (launch.attempt - 1).to_string()));
-    named(always.into_iter().chain(array.into_iter().flatten()).chain(restarts))
 }
 
 /// JAX and TensorFlow take most of a GPU at their start unless they are told not to. The job's `own`

@@ -1,8 +1,8 @@
 //! The flags that say what a job runs, and how.
 
-mod inherited;
 mod registry;
 mod script;
+mod slurm;
 mod snapshot;
 
 use std::fs::File;
@@ -10,19 +10,17 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use nix::sys::signal::Signal;
-use nix::unistd::Pid;
 
-use super::submit;
 use crate::cli::args::Global;
 use crate::cli::failure::Failure;
 use crate::cli::{output, request, signals};
-use crate::client::{self, Client};
-use crate::input::{
-    Batch, JobId, amounts, parse_after, parse_array, parse_begin, parse_mount, parse_on_timeout,
-};
-use crate::model::{Caller, Invalid, RefusalKind, limits};
-use crate::process::tree;
+use crate::client::Client;
+use crate::input::{After, amounts, parse_array, parse_begin, parse_mount, parse_on_timeout, parse_warning};
+use crate::model::{Caller, Invalid, limits};
+use crate::process::inherited;
 use crate::shim::account::Account;
+use crate::slurm::allocation;
+use crate::slurm::options::script::{has_directives, unread_lines};
 use crate::wire::{self, api};
 use script::Script;
 
@@ -30,7 +28,9 @@ use script::Script;
 #[group(skip)]
 #[command(next_help_heading = "The job")]
 pub struct Args {
-    /// Start once another job has succeeded, ended or failed: ok:ID, any:ID or notok:ID
+    /// Start once another job has succeeded, ended, failed or started: ok:ID, any:ID, notok:ID or start:ID[+MINUTES].
+    /// each:ARRAY waits for the member with the same index, and singleton for your earlier jobs of the same name.
+    /// Join alternatives with a ?
     #[arg(long, value_name = "WHEN:ID")]
     after: Vec<String>,
     /// Start no sooner than this: now+2h, 22:00, tomorrow or "2027-01-11 09:00"
@@ -46,6 +46,15 @@ pub struct Args {
     /// on as a new attempt, 10 or N times at most [default: end]
     #[arg(long, value_name = "WHAT", value_parser = parse_on_timeout)]
     on_timeout: Option<u32>,
+    /// Never run it a second time: if it is preempted or loses a node, it ends
+    #[arg(long)]
+    no_requeue: bool,
+    /// Signal each of its processes so long before its time limit, and let it go on: USR1@5m
+    #[arg(long, value_name = "SIGNAL@TIME", value_parser = parse_warning)]
+    warn: Option<api::Warning>,
+    /// Keep other jobs off its nodes: it takes all their CPUs, and all their memory unless --memory is given
+    #[arg(long)]
+    exclusive: bool,
     /// What each of its processes gets on a notice [default: TERM]
     #[arg(long, value_parser = signals::parse)]
     signal: Option<Signal>,
@@ -75,9 +84,12 @@ pub struct Args {
     /// The job runs in a copy, in gpulease-runs below its home or --chdir, and its results stay there
     #[arg(long)]
     snapshot: bool,
-    /// Append its output to this file on the node; %j is its id, %A its array's, %a its index, %r the node's rank
+    /// Append its output to this file on the node; %j is its id, %A its array's, %a its index, %r the node's rank, %N its name
     #[arg(long, value_name = "PATH")]
     output: Option<String>,
+    /// Append its stderr to this file instead, with the marks of --output
+    #[arg(long, value_name = "PATH")]
+    error: Option<String>,
     /// Tell you when it, or its array as a whole, does one of these: start, end, fail, preempt, all or none [default with --notify-to: end]
     #[arg(long, value_name = "EVENTS", value_delimiter = ',')]
     notify: Vec<String>,
@@ -92,7 +104,7 @@ pub struct Args {
 /// A call that has been checked, and whose dependencies may still have to be looked up.
 pub struct Draft {
     pub call: api::SubmitJobRequest,
-    after: Vec<JobId>,
+    after: After,
     /// Only a Slurm script asks for mail, and such a script runs on a cluster without mail too.
     is_mail_optional: bool,
     /// The archive for `--snapshot`.
@@ -120,27 +132,28 @@ pub fn read_script(path: &Path) -> Result<Script, Failure> {
     if !text.starts_with("#!") && path.extension().is_some_and(|it| it == "py") {
         return Err(refuse(&format!("has no #! line; write `gpulease submit -- python {}`", path.display())));
     }
+    let late = text
+        .lines()
+        .take_while(|line| line.trim().is_empty() || line.starts_with('#'))
+        .position(|line| line.starts_with("#!"));
+    if let Some(at @ 1..) = late.filter(|_| !has_directives(&script.source)) {
+        let problem = "#! names the interpreter only on the first line, so /bin/sh runs this script";
+        output::note(format!("gpulease: {}", script.source.error(at as u64 + 1, problem)));
+    }
+    if !has_directives(&script.source) {
+        unread_lines(&script.source).iter().for_each(|note| output::note(format!("gpulease: {note}")));
+    }
     Ok(script)
 }
 
 impl Args {
-    fn environment(&self, global: &Global, batch: &Batch) -> Result<api::Environment, Failure> {
+    /// Those that the flags name, each as NAME=VALUE.
+    fn given_variables(&self, global: &Global) -> Result<Vec<String>, Failure> {
         let mut variables = Vec::new();
-        if !self.clean_env && !batch.is_clean && self.image.is_none() {
-            variables = inherited::variables();
-            if let Some(config) = &global.config {
-                variables
-                    .push(format!("GPULEASE_CONFIG={}", text_of("config", std::path::absolute(config)?)?));
-            }
+        if let Some(config) = global.config.as_ref().filter(|_| self.inherits_variables()) {
+            variables.push(format!("GPULEASE_CONFIG={}", text_of("config", std::path::absolute(config)?)?));
         }
-        let (exported, unset): (Vec<_>, Vec<_>) =
-            batch.variables.iter().partition(|it| it.contains('=') || std::env::var(it).is_ok());
-        for name in unset {
-            output::note(format!(
-                "gpulease: --export leaves out {name}, which is not set here; a comma ends a value"
-            ));
-        }
-        for given in exported.into_iter().chain(&self.env) {
+        for given in &self.env {
             let unset =
                 |_| Invalid::value("env", given, "has no value, and is not set here; write NAME=VALUE");
             variables.push(if given.contains('=') {
@@ -149,114 +162,129 @@ impl Args {
                 format!("{given}={}", std::env::var(given).map_err(unset)?)
             });
         }
-        // Another account could read the password.
-        let registry_login =
-            self.image.as_deref().filter(|_| self.user.is_none()).and_then(registry::login_for);
-        Ok(api::Environment { variables, limits: Some(inherited::limits()), registry_login })
+        Ok(variables)
     }
 
-    /// `program` has its command, and its script or terminal. The flags win over what `batch` says.
+    fn inherits_variables(&self) -> bool {
+        !self.clean_env && self.image.is_none()
+    }
+
+    /// `program` has its command, and its script or terminal.
     pub fn draft(
         &self,
         global: &Global,
         request: &request::Args,
         program: api::Program,
         array: Option<&str>,
-        mut batch: Batch,
+    ) -> Result<Draft, Failure> {
+        let mut draft = self.unchecked_draft(request, program, array)?;
+        let inherited = if self.inherits_variables() { inherited::variables() } else { Vec::new() };
+        draft.call.environment.get_or_insert_default().variables =
+            [inherited, self.given_variables(global)?].concat();
+        self.finish(draft)
+    }
+
+    /// What the flags say, but for the job's variables.
+    fn unchecked_draft(
+        &self,
+        request: &request::Args,
+        program: api::Program,
+        array: Option<&str>,
     ) -> Result<Draft, Failure> {
         let asked = request.unchecked()?;
-        let directory = std::path::absolute(
-            self.chdir.as_deref().unwrap_or(batch.directory.as_deref().unwrap_or(".").as_ref()),
-        );
+        let directory = std::path::absolute(self.chdir.as_deref().unwrap_or(".".as_ref()));
         let directory =
             directory.map_err(|error| Failure::usage(format!("chdir cannot be used: {error}")))?;
         // The directory here need not exist on the node.
-        let has_directory = !self.snapshot || self.chdir.is_some() || batch.directory.is_some();
-        let after = match batch.after.take().filter(|_| self.after.is_empty()) {
-            Some(after) => after.map_err(Failure::usage)?,
-            None => self.after.iter().map(|text| parse_after(text)).collect::<Result<Vec<_>, _>>()?.concat(),
-        };
-        let dependency = |&(condition, job): &(&str, JobId)| api::Dependency {
-            condition: condition.into(),
-            id: job.id,
-            with_array: job.index.is_none(),
-        };
+        let has_directory = !self.snapshot || self.chdir.is_some();
+        let mut after = After::default();
+        for text in &self.after {
+            let one = After::parse(text, "ok")?;
+            if one.needs_one && self.after.len() > 1 {
+                return Err(Invalid::value(
+                    "after",
+                    text,
+                    "has alternatives, so it must be the only --after",
+                )
+                .into());
+            }
+            after.needs_one = one.needs_one;
+            after.all.extend(one.all);
+        }
         let retries = |text| amounts::whole_within(0, limits::RETRIES)("retries", text);
         let on_lost = |word: &str| api::OnLost::from_str_name(&format!("ON_LOST_{}", word.to_uppercase()));
-        let (array, array_throttle) =
-            array.map(parse_array).transpose()?.or(batch.array.take()).unwrap_or_default();
-        let is_mail_optional =
-            self.notify.is_empty() && self.notify_to.is_empty() && !batch.notify.is_empty();
-        let notify = if self.notify.is_empty() { &batch.notify } else { &self.notify };
-        // In Slurm, --mail-user alone asks for nothing.
-        let notify_to =
-            if self.notify_to.is_empty() && !notify.is_empty() { &batch.notify_to } else { &self.notify_to };
+        let (array, array_throttle) = array.map(parse_array).transpose()?.unwrap_or_default();
         let begin = self.begin.as_deref().map(|text| parse_begin("begin", text, &jiff::ZonedDateTime::now()));
-        let mut call = api::SubmitJobRequest {
-            request: asked.request.map(|flags| request::over(flags, batch.request.clone())),
+        // Another account could read the password.
+        let registry_login =
+            self.image.as_deref().filter(|_| self.user.is_none()).and_then(registry::login_for);
+        let call = api::SubmitJobRequest {
+            request: asked.request.map(|request| api::Request { exclusive: self.exclusive, ..request }),
             program: Some(api::Program {
                 directory: has_directory.then(|| text_of("chdir", directory)).transpose()?,
                 output: self.output.clone(),
+                error: self.error.clone(),
                 image: self.image.clone(),
                 mounts: self.mount.clone(),
                 first_node_only: self.first_node_only || program.first_node_only,
-                signal: Some(self.signal.or(batch.signal).unwrap_or(Signal::SIGTERM) as u32),
-                umask: tree::status(Pid::this()).and_then(|status| status.umask),
+                signal: Some(self.signal.unwrap_or(Signal::SIGTERM) as u32),
+                warning: self.warn,
+                umask: inherited::umask(),
                 ..program
             }),
-            environment: Some(self.environment(global, &batch)?),
+            environment: Some(api::Environment {
+                variables: Vec::new(),
+                limits: Some(inherited::limits()),
+                registry_login,
+            }),
             request_id: asked.request_id,
             no_wait: !asked.wait,
             array,
             array_throttle,
-            after: after.iter().map(dependency).collect(),
+            after: Vec::new(),
+            after_any_one: after.needs_one,
             retries: self.retries.as_deref().map(retries).transpose()?,
+            no_requeue: self.no_requeue,
             on_lost: self.on_lost.as_deref().and_then(on_lost).unwrap_or_default().into(),
             continuations: self.on_timeout.unwrap_or(0),
-            hold: self.hold || batch.is_held,
-            begin_unix_ms: begin.transpose()?.or(batch.begin_unix_ms),
+            hold: self.hold,
+            begin_unix_ms: begin.transpose()?,
             attached: false,
-            notify: notify.clone(),
-            notify_to: notify_to.clone(),
+            notify: self.notify.clone(),
+            notify_to: self.notify_to.clone(),
+            annotations: Default::default(),
             snapshot: None,
             run_as: self.user.clone(),
             login: Some(Account::own().name),
         };
-        if batch.is_for_slurm() {
-            batch.furnish(&mut call, &text_of("the working directory", std::env::current_dir()?)?);
-        }
-        batch.notes.iter().for_each(|note| output::note(format!("gpulease: {note}")));
+        Ok(Draft { call, after, is_mail_optional: false, snapshot: None })
+    }
+
+    /// Checks the call as the cluster will, and packs its snapshot.
+    fn finish(&self, draft: Draft) -> Result<Draft, Failure> {
+        let unresolved = draft.after.all.iter().map(|awaited| api::Dependency {
+            condition: awaited.condition.into(),
+            id: awaited.job.id,
+            ..api::Dependency::default()
+        });
+        let mut call = draft.call.clone();
+        call.after.extend(unresolved);
         wire::job_from(&Caller::admin(), &call)?;
         let snapshot = self.snapshot.then(|| snapshot::pack(&std::env::current_dir()?)).transpose()?;
-        Ok(Draft { call, snapshot, is_mail_optional, after: after.into_iter().map(|(_, job)| job).collect() })
+        Ok(Draft { snapshot, ..draft })
     }
 }
 
 impl Draft {
     pub async fn submit(mut self, client: &Client) -> Result<api::Lease, Failure> {
-        for (dependency, job) in self.call.after.iter_mut().zip(self.after) {
-            dependency.id = submit::resolve(client, job).await?;
-        }
+        self.call.after.extend(client.dependencies(&self.after).await?);
         if let Some(archive) = &self.snapshot {
             self.call.snapshot = Some(client.upload_snapshot(archive).await?);
         }
-        match client.submit_job(self.call.clone()).await {
-            Err(client::Error::Refused(refusal))
-                if self.is_mail_optional && refusal.kind == RefusalKind::Forbidden =>
-            {
-                let without_mail =
-                    api::SubmitJobRequest { notify: Vec::new(), notify_to: Vec::new(), ..self.call };
-                // If the refusal had another cause, the cluster remembers it under the request's id.
-                let job = client.submit_job(without_mail).await.map_err(|error| match error {
-                    client::Error::Refused(second) if second.kind == RefusalKind::Conflict => {
-                        refusal.clone().into()
-                    }
-                    other => Failure::from(other),
-                })?;
-                output::note(format!("gpulease: --mail-type is not honoured: {}", refusal.message));
-                Ok(job)
-            }
-            answer => Ok(answer?),
-        }
+        let note = |text| output::note(format!("gpulease: {text}"));
+        Ok(match self.is_mail_optional {
+            true => allocation::submit(client, self.call, note).await?,
+            false => client.submit_job(self.call).await?,
+        })
     }
 }

@@ -68,7 +68,7 @@ pub async fn run(global: &Global, args: Args) -> Outcome {
     let (input, terminal) =
         (terminal::has_input(), terminal::size().filter(|_| is_on_one_node && !global.json));
     let program = api::Program { command: args.command, input, terminal, ..Default::default() };
-    let mut draft = args.job.draft(global, &args.request, program, None, Default::default())?;
+    let mut draft = args.job.draft(global, &args.request, program, None)?;
     draft.call.attached = true;
     let once = (!args.restart && draft.call.retries() == 0).then(SinglePass::default);
     let (client, mut signals) = (global.client()?, catch_signals()?);

@@ -12,8 +12,9 @@ use crate::cli::args::Global;
 use crate::cli::failure::{FAILED, Failure, Outcome};
 use crate::cli::{json, output, request};
 use crate::client::{self, Client};
-use crate::input::{Batch, JobId};
+use crate::input::JobId;
 use crate::model::{RefusalKind, Span, count};
+use crate::slurm::options::script::has_directives;
 use crate::wire::api::{self, Lease, LeaseStatus};
 
 #[derive(clap::Args)]
@@ -36,23 +37,22 @@ pub struct SubmitArgs {
 pub async fn submit(global: &Global, args: SubmitArgs) -> Outcome {
     let is_command = std::env::args_os().nth_back(args.command.len()).is_some_and(|before| before == "--");
     let script = (!is_command).then(|| job_flags::read_script(args.command[0].as_ref())).transpose()?;
-    let flags = args.request.unchecked()?.request.unwrap_or_default();
-    let mut program = api::Program { command: args.command, ..Default::default() };
-    let mut batch = Batch::default();
-    if let Some(script) = script {
-        program.set_script(script.bytes);
-        batch = Batch::read(script.source, &flags)?;
-    }
-    let has_grace = batch.request.grace_ms.is_some() && flags.grace_ms.is_none();
-    let waits = args.wait || batch.waits;
-    let draft = args.job.draft(global, &args.request, program, args.array.as_deref(), batch)?;
-    let client = global.client()?;
-    let lease = draft.submit(&client).await.map_err(|failure| {
-        match has_grace && failure.to_string().contains("grace") {
-            true => failure.with_advice("the script's --signal asks for it"),
-            false => failure,
+    let array = args.array.as_deref();
+    let (draft, client, waits) = match script {
+        Some(script) if has_directives(&script.source) => {
+            let client = global.client()?;
+            let drafted =
+                args.job.draft_for_slurm(global, &client, &args.request, script, args.command, array);
+            let (draft, waits) = drafted.await?;
+            (draft, client, waits || args.wait)
         }
-    })?;
+        script => {
+            let mut program = api::Program { command: args.command, ..Default::default() };
+            script.into_iter().for_each(|script| program.set_script(script.bytes));
+            (args.job.draft(global, &args.request, program, array)?, global.client()?, args.wait)
+        }
+    };
+    let lease = draft.submit(&client).await?;
     if !(waits && global.json) {
         global.print(json::lease(&lease), || output::line(lease.id))?;
     }
@@ -61,17 +61,7 @@ pub async fn submit(global: &Global, args: SubmitArgs) -> Outcome {
 
 /// The id of the lease that `job` names.
 pub async fn resolve(client: &Client, job: JobId) -> Result<u64, Failure> {
-    if job.index.is_none() {
-        return Ok(job.id);
-    }
-    let is_it = |lease: &Lease| lease.job.as_ref().is_some_and(|it| it.array_index == job.index);
-    let found = client.array(job.id).await?.into_iter().find(is_it).map(|lease| lease.id);
-    found.ok_or_else(|| {
-        Failure::refused(
-            RefusalKind::NotFound,
-            format!("there is no job {job}; `gpulease ls --all` lists them"),
-        )
-    })
+    Ok(client.id_of(job).await?)
 }
 
 /// Makes `call` until it is answered: a job goes on without a quorum, and so do those who wait for it.

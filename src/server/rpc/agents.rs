@@ -44,6 +44,7 @@ fn launch(ledger: &Ledger, lease: &Lease, node: &NodeName) -> Option<api::Launch
     let (spec, first) = (&lease.job.as_ref()?.spec, ledger.node(&lease.slices().first()?.node)?);
     let blobs = [ledger.blob(&spec.program)?, ledger.blob(&spec.environment)?];
     let launch = wire::launch_to(lease, node, (&first.node, first.session.as_ref()?), blobs)?;
+    let launch = api::Launch { queue: ledger.rules().queue_node_of(lease).name.to_string(), ..launch };
     match &spec.snapshot {
         Some(snapshot) => wire::with_snapshot(launch, lease, ledger.blob(snapshot)?),
         None => Some(launch),

@@ -151,7 +151,10 @@ impl Container {
         let contents = self.contents.as_ref().ok_or("the container has no image")?;
         let mounts = self.mounts(plan, contents, &inner.account)?;
         let mut streams = Vec::new();
-        streams.extend((is_exec || plan.has_input || has_terminal).then(|| "--interactive".into()));
+        streams.extend(
+            (is_exec || plan.has_input || has_terminal || inner.redirections.input.is_some())
+                .then(|| "--interactive".into()),
+        );
         streams.extend(has_terminal.then(|| "--tty".into()));
         let (arguments, variables) = match (self.runtime, is_exec) {
             (Runtime::Apptainer, _) => for_apptainer(contents, &inner, &mounts),

@@ -153,6 +153,8 @@ impl Container {
             has_terminal: false,
             directory: "/".into(),
             output: None,
+            redirections: Default::default(),
+            tells_pid: false,
             archive: None,
             umask: None,
             account_processes: None,

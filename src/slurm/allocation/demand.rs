@@ -34,6 +34,8 @@ pub struct Demand {
     pub memory: Option<Memory>,
     /// All tasks of a node may share one task's CPUs.
     pub overcommits: bool,
+    /// The tasks are dealt out evenly, and do not fill one node after another.
+    pub is_spread: bool,
 }
 
 impl Demand {
@@ -83,6 +85,8 @@ impl Demand {
                 memory => memory,
             }),
             overcommits: options.has("overcommit"),
+            is_spread: options.last_of(&["exclusive", "spread-job"]).is_some()
+                || options.text("distribution").is_some_and(|text| text.to_lowercase().starts_with("cyclic")),
         })
     }
 }

@@ -1,7 +1,8 @@
 //! Derives nodes, tasks, CPUs and GPUs from each other, as Slurm does.
 //!
 //! A job here has the same resources on each node. So where Slurm would give nodes unequal parts, each node
-//! gets what the fullest needs, and the tasks are spread evenly to keep that small.
+//! gets what the fullest needs. Slurm fills one node after another as far as each has room. That is copied only
+//! where it takes no GPU and makes the job wait no longer; otherwise the fullest has as few tasks as it can.
 
 use super::demand::{Demand, Memory};
 use crate::model::limits;
@@ -34,6 +35,17 @@ pub struct Layout {
 /// `tasks` over `nodes` in blocks, of which the first get one more if they cannot be equal.
 pub fn spread(tasks: u32, nodes: u32) -> Vec<u32> {
     (0..nodes).map(|node| tasks / nodes + u32::from(node < tasks % nodes)).collect()
+}
+
+/// `tasks` over `nodes` as Slurm fills them: one after another up to `most`, with one left for each later node.
+pub fn fill(tasks: u32, nodes: u32, most: u32) -> Vec<u32> {
+    let mut spare = tasks.saturating_sub(nodes);
+    let counts = (0..nodes).map(|_| {
+        let more = spare.min(most.saturating_sub(1));
+        spare -= more;
+        1 + more
+    });
+    counts.collect()
 }
 
 /// `2(x3),1`, as in `SLURM_TASKS_PER_NODE`.
@@ -81,7 +93,29 @@ impl Demand {
     /// The job on so many nodes, or `None` if its options contradict each other there.
     pub fn on_nodes(&self, nodes: u32) -> Option<Layout> {
         let total = self.total_tasks().unwrap_or(nodes.saturating_mul(self.tasks_on_a_node().unwrap_or(1)));
-        let fullest = total.div_ceil(nodes);
+        self.with_fullest(nodes, total, total.div_ceil(nodes))
+    }
+
+    /// `layout` with its first nodes as full as `free` nodes could have them now.
+    pub fn filled(&self, layout: Layout, free: &[Size]) -> Layout {
+        let (nodes, total) = (layout.tasks.len() as u32, layout.tasks.iter().sum::<u32>());
+        if layout.each_node.gpus > 0 || self.is_spread {
+            return layout;
+        }
+        let fuller = (layout.tasks[0] + 1..=total + 1 - nodes)
+            .map_while(|fullest| self.with_fullest(nodes, total, fullest));
+        fuller.take_while(|fuller| fuller.fits(free)).last().unwrap_or(layout)
+    }
+
+    /// The CPUs that so many tasks need on a node with so many GPUs.
+    pub fn cpus_for(&self, tasks: u32, gpus: u64) -> u64 {
+        let sharers = if self.overcommits { 1 } else { tasks };
+        let for_tasks = u64::from(self.cpus_per_task.unwrap_or(1)) * u64::from(sharers);
+        let for_gpus = u64::from(self.cpus_per_gpu.unwrap_or(0)).saturating_mul(gpus);
+        for_tasks.max(for_gpus).max(self.least_cpus_per_node.unwrap_or(0).into())
+    }
+
+    fn with_fullest(&self, nodes: u32, total: u32, fullest: u32) -> Option<Layout> {
         if fullest == 0 || fullest > self.tasks_on_a_node().unwrap_or(u32::MAX).min(TASKS_PER_NODE) {
             return None;
         }
@@ -96,24 +130,27 @@ impl Demand {
         if self.gpus_per_node.is_some_and(|given| gpus > given.into()) {
             return None;
         }
-        let for_tasks =
-            times(self.cpus_per_task.unwrap_or(1), if self.overcommits { 1 } else { fullest.into() });
-        let for_gpus = times(self.cpus_per_gpu.unwrap_or(0), gpus);
-        let cpus = for_tasks.max(for_gpus).max(self.least_cpus_per_node.unwrap_or(0).into());
+        let cpus = self.cpus_for(fullest, gpus);
         let memory_mib = match self.memory {
             Some(Memory::PerNode(mib)) => mib,
             Some(Memory::PerCpu(mib)) => mib.saturating_mul(cpus),
             Some(Memory::PerGpu(mib)) => mib.saturating_mul(gpus),
             Some(Memory::All) | None => 0,
         };
-        Some(Layout { tasks: spread(total, nodes), each_node: Size { gpus, cpus, memory_mib } })
+        let tasks = if self.is_spread { spread(total, nodes) } else { fill(total, nodes, fullest) };
+        Some(Layout { tasks, each_node: Size { gpus, cpus, memory_mib } })
     }
 
     /// The job on each number of nodes for which enough of `nodes` are large enough, from the fewest.
     pub fn layouts<'a>(&'a self, nodes: &'a [Size]) -> impl Iterator<Item = Layout> + 'a {
         let counts = self.node_counts().take_while(|&count| count as usize <= nodes.len());
-        counts.filter_map(|count| self.on_nodes(count)).filter(|layout| {
-            nodes.iter().filter(|node| node.holds(&layout.each_node)).nth(layout.tasks.len() - 1).is_some()
-        })
+        counts.filter_map(|count| self.on_nodes(count)).filter(|layout| layout.fits(nodes))
+    }
+}
+
+impl Layout {
+    /// Whether enough of `nodes` are large enough.
+    pub fn fits(&self, nodes: &[Size]) -> bool {
+        nodes.iter().filter(|node| node.holds(&self.each_node)).nth(self.tasks.len() - 1).is_some()
     }
 }

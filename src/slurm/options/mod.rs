@@ -211,7 +211,7 @@ impl Options {
     /// What to print in place of running, if `--help`, `--usage` or `--version` was given.
     pub fn information(&self, tool: Tool) -> Option<String> {
         if self.last_of(&["help", "usage", "version"])?.spec.name == "version" {
-            return Some("slurm 22.05.8\n".into());
+            return Some(format!("slurm {}\n", super::VERSION));
         }
         let operands = if tool == Tool::Sbatch { "script [args...]" } else { "command [args...]" };
         let lines = options_of(tool).map(|spec| {

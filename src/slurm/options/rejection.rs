@@ -34,6 +34,19 @@ impl Rejection {
         Rejection { detail: Some(detail.to_string()), ..self }
     }
 
+    /// The arguments of a command as text. A job's command and options must be UTF-8.
+    pub fn words(args: &[std::ffi::OsString]) -> Result<Vec<String>, Rejection> {
+        let odd =
+            |arg: &std::ffi::OsString| Rejection::new(format!("the argument {} is not UTF-8", arg.display()));
+        args.iter().map(|arg| arg.to_str().map(Into::into).ok_or_else(|| odd(arg))).collect()
+    }
+
+    pub fn failure(&self, tool: Tool) -> crate::slurm::Failure {
+        self.lines(tool)
+            .into_iter()
+            .fold(crate::slurm::Failure::silent(self.code), |failure, line| failure.and_bare(line))
+    }
+
     /// What `tool` prints on stderr.
     pub fn lines(&self, tool: Tool) -> Vec<String> {
         let error = |line: &str| format!("{tool}: error: {line}");

@@ -185,7 +185,7 @@ const TABLE: &[Spec] = &[
     long("signal", Warning, ALL),
     long("slurmd-debug", Text, SRUN).dropped(INTERNAL),
     long("sockets-per-node", Count, ALL).dropped(SOCKETS),
-    long("spread-job", Switch, ALL).dropped("tasks are always spread evenly over the job's nodes"),
+    long("spread-job", Switch, ALL),
     long("switches", Text, ALL).dropped(PLACEMENT),
     long("task-epilog", Text, SRUN).refused(HOOKS),
     long("task-prolog", Text, SRUN).refused(HOOKS),

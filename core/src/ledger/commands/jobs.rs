@@ -18,12 +18,12 @@ impl Ledger {
         require(blobs_of(&new.spec).iter().all(is_known), all.first, "lacks its program")?;
         require(new.request.shape.run_as.is_some(), all.first, "has no account to run as")?;
         require(new.indexes.len() <= limits::ARRAY_JOBS, all.first, "is too large an array")?;
-        let (awaits, pending_termination) = self.weigh_dependencies(&new.after)?;
-        let job = Job {
+        let mut awaited = self.first_dependencies(new, all)?.into_iter();
+        let mut job = Job {
             spec: Shared::new(new.spec.clone()),
             array: None,
-            awaits,
-            pending_termination,
+            awaits: Vec::new(),
+            pending_termination: None,
             retries_used: 0,
             queued: self.now(),
             waited: Span(0),
@@ -36,7 +36,7 @@ impl Ledger {
             avoid: None,
             faults: 0,
             charges: None,
-            is_last_attempt: None,
+            is_last_attempt: new.spec.runs_once,
             used: None,
             continuations_used: None,
             begin_unix_ms: new.begin_unix_ms,
@@ -45,6 +45,10 @@ impl Ledger {
         };
         let request = Shared::new(new.request.clone());
         for at in 0..all.count as usize {
+            if let Some(own) = awaited.next() {
+                (job.awaits, job.pending_termination) = (own.open, own.unmet);
+                job.begin_unix_ms = new.begin_unix_ms.max(own.begin_unix_ms);
+            }
             let job = Job { array: new.indexes.get(at).map(|&index| (all, index)), ..job.clone() };
             // Only the first can be refused, and then nothing has changed.
             self.submit(&new.user, request.clone(), new.key.filter(|_| at == 0), Some(job), effects)?;

@@ -84,7 +84,8 @@ impl Ledger {
             job.waited = Span(job.waited.0.saturating_add((self.now() - job.queued).0));
             job.avoid = None;
         }
-        self.store(Some(lease), after, Some(event), effects);
+        let granted = self.store(Some(lease), after, Some(event), effects);
+        self.tell_dependents_of_start(&granted);
         Ok(())
     }
 
@@ -147,6 +148,9 @@ impl Ledger {
                 self.end(lease, outcome, effects);
             }
             _ if deadline == lease.expires() => self.end(lease, Outcome::Expired, effects),
+            _ if deadline == lease.warning_time() => {
+                self.rewrite(lease, |job| job.progress.is_warned = Some(true), effects);
+            }
             _ => self.give_notice(lease, Cause::TimeLimit, effects),
         }
         Ok(())

@@ -130,7 +130,7 @@ impl Ledger {
             require(is_alike && lease.request.shape.run_as == request.shape.run_as, id, "is not that job")?;
             require(!self.has_dependents_to_update(lease), id, "has dependents that have yet to be updated")?;
             renewed.push(Job {
-                awaits: self.dependencies_to_requeue(id, job)?,
+                awaits: self.dependencies_to_requeue(lease, job)?,
                 pending_termination: None,
                 retries_used: 0,
                 queued: self.now(),
@@ -139,7 +139,7 @@ impl Ledger {
                 pause: None,
                 faults: 0,
                 charges: None,
-                is_last_attempt: None,
+                is_last_attempt: job.spec.runs_once,
                 used: None,
                 continuations_used: None,
                 requeue_until_unix_ms: None,

@@ -116,7 +116,7 @@ impl Resources {
         let least = shape.least_on(node);
         self.cpu_milli >= least.cpus.0 as i64
             && self.memory_mib >= least.memory.0 as i64
-            && shape.allows(&node.name)
+            && shape.selects(node)
             && node.hosting().serves(shape.run_as.as_ref())
             && self.usable(node, shape).take(wanted).count() == wanted
     }

@@ -70,6 +70,10 @@ impl Shape {
     /// default. One CPU for each GPU is always enough, since CPU-only work leaves that many.
     pub fn least_on(&self, node: &Node) -> HostAmounts {
         let mut least = HostAmounts { cpus: self.cpus, memory: self.memory };
+        if self.is_exclusive.is_some() {
+            let memory = if self.has_default_memory() { node.memory } else { self.memory };
+            return HostAmounts { cpus: self.cpus.max(node.cpus), memory };
+        }
         if self.takes_defaults.is_none() {
             return least;
         }

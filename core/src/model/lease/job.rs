@@ -1,14 +1,14 @@
 //! Jobs: leases with a command, which agents run.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::ops::Range;
 
 use minicbor::{Decode, Encode};
 
 use crate::model::{
-    Ask, Avoid, Cause, Charge, FencingToken, LeaseId, NodeName, Outcome, Right, Shared, Span, Text, Time,
-    Used, UserName, limits,
+    Ask, Avoid, Cause, Charge, FencingToken, LeaseId, Name, NodeName, Outcome, Right, Shared, Span, Text,
+    Time, Used, UserName, limits,
 };
 
 /// The SHA-256 of a blob's bytes.
@@ -84,6 +84,21 @@ pub struct JobSpec {
     /// Set if its command runs on its first node alone. It is never false.
     #[n(40)]
     pub first_node_only: Option<bool>,
+    /// What its submitter wants to read back. Nothing here depends on it.
+    #[n(12)]
+    pub annotations: Option<BTreeMap<Name, Text>>,
+    /// Set if it is never requeued: see [`Job::is_last_attempt`]. It is never false.
+    #[n(13)]
+    pub runs_once: Option<bool>,
+    /// It gets a warning this long before its time limit.
+    #[n(14)]
+    pub warning_lead: Option<Span>,
+    /// Set if any one of its dependencies is enough. It is never false.
+    #[n(15)]
+    pub needs_one_dependency: Option<bool>,
+    /// How long it waits on after the start of each of these jobs: see [`Condition::Started`].
+    #[n(16)]
+    pub start_delays: Option<BTreeMap<LeaseId, Span>>,
 }
 
 /// Consecutive leases: one, or a whole array.
@@ -107,6 +122,15 @@ pub enum Condition {
     /// All have ended, and not all have succeeded.
     #[n(2)]
     NotOk,
+    /// All have started or ended.
+    #[n(3)]
+    Started,
+    /// Only in a submission. Each job gets an `Ok` on the job that has its own index in that array.
+    #[n(4)]
+    SameIndex,
+    /// All earlier jobs of the same user and name have ended. A job awaits the latest of them, and then the next.
+    #[n(5)]
+    Singleton,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Encode, Decode)]
@@ -165,7 +189,7 @@ pub struct Job {
     /// What its attempts have used, oldest first. Those from before [`crate::model::CHARGES_FORMAT`] have none.
     #[n(15)]
     pub charges: Option<Vec<Charge>>,
-    /// Set once another attempt would repeat output that has left it. It is never false.
+    /// Set once another attempt would repeat output that has left it, or if it runs once. It is never false.
     #[n(16)]
     pub is_last_attempt: Option<bool>,
     /// By all its attempts, on the nodes where they are over.
@@ -220,6 +244,9 @@ pub struct Progress {
     /// How much of its time is in the job's charges already.
     #[n(6)]
     pub recorded: Option<Span>,
+    /// Set once the warning of its time limit is due. It is never false.
+    #[n(7)]
+    pub is_warned: Option<bool>,
 }
 
 /// How an attempt ended on one node.
@@ -344,8 +371,10 @@ impl Dependency {
 impl fmt::Display for Dependency {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let verb = match self.condition {
-            Condition::Ok => "succeed",
+            Condition::Ok | Condition::SameIndex => "succeed",
             Condition::Any => "end",
+            Condition::Started => "start",
+            Condition::Singleton => "end, which has the same name",
             Condition::NotOk => "fail",
         };
         write!(f, "{} {} to {verb}", if self.on.count > 1 { "array" } else { "job" }, self.on.first)

@@ -2,6 +2,7 @@
 
 pub mod change;
 pub mod charge;
+pub mod constraint;
 pub mod defaults;
 pub mod holder;
 pub mod job;

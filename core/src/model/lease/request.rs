@@ -6,8 +6,8 @@ use std::fmt;
 use minicbor::{Decode, Encode};
 
 use crate::model::{
-    Capability, GpuKind, Invalid, Mib, MilliCpus, Name, NodeName, Ppm, Profile, Shared, Span, UserName,
-    count, host_list, limits,
+    Capability, Constraint, GpuKind, Invalid, Mib, MilliCpus, Name, NodeName, Ppm, Profile, Shared, Span,
+    UserName, count, host_list, limits,
 };
 
 /// Higher is stronger.
@@ -68,6 +68,11 @@ pub struct Shape {
     pub among: Option<NodeSet>,
     #[n(13)]
     pub excluded: Option<NodeSet>,
+    #[n(14)]
+    pub constraint: Option<Shared<Constraint>>,
+    /// Set for a job that takes all of each node's CPUs, and all its memory unless it asks for an amount.
+    #[n(15)]
+    pub is_exclusive: Option<bool>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Encode, Decode)]
@@ -132,6 +137,11 @@ impl Shape {
             && self.excluded.as_ref().is_none_or(|listed| !listed.contains(node))
     }
 
+    /// Whether the node's name and its features are such as the request wants.
+    pub fn selects(&self, node: &crate::model::Node) -> bool {
+        self.allows(&node.name) && self.constraint.as_ref().is_none_or(|wanted| wanted.is_met_by(node))
+    }
+
     /// Whether the request names the nodes that it may have.
     pub fn is_pinned(&self) -> bool {
         self.node.is_some() || self.among.is_some()
@@ -144,7 +154,7 @@ impl Shape {
 
     /// The same request for any node.
     pub fn anywhere(&self) -> Shape {
-        Shape { node: None, among: None, excluded: None, ..self.clone() }
+        Shape { node: None, among: None, excluded: None, constraint: None, ..self.clone() }
     }
 
     /// The size of its lists of nodes. A snapshot has them once for each job.
@@ -230,6 +240,7 @@ impl fmt::Display for Shape {
             self.max_capability.map(|most| format!("capability {most} or less")),
             (self.cpus.0 > 0).then(|| count(self.cpus, "CPU")),
             (self.memory.0 > 0).then(|| format!("{} of memory", self.memory)),
+            self.is_exclusive.map(|_| "exclusive".into()),
         ];
         f.write_str(&parts.into_iter().flatten().collect::<Vec<_>>().join(", "))?;
         match &self.node {
@@ -240,6 +251,7 @@ impl fmt::Display for Shape {
         for (word, listed) in [("among", &self.among), ("except", &self.excluded)] {
             listed.iter().try_for_each(|listed| write!(f, " {word} {}", brief_list(listed)))?;
         }
+        self.constraint.iter().try_for_each(|wanted| write!(f, " with {}", **wanted))?;
         self.within.iter().try_for_each(|key| write!(f, " within one {key}"))
     }
 }

@@ -178,7 +178,7 @@ impl Slice {
                 && self.gpus[..at].iter().all(|earlier| earlier.uuid != part.uuid)
         };
         shape.allows(&node.name)
-            && (self.cpus == shape.cpus || shape.has_default_cpus())
+            && (self.cpus == shape.cpus || shape.has_default_cpus() || shape.is_exclusive.is_some())
             && (self.memory == shape.memory || shape.has_default_memory())
             && self.gpus.len() == shape.gpus.devices()
             && self.gpus.iter().enumerate().all(is_right)

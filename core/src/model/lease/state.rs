@@ -458,12 +458,22 @@ impl Lease {
         self.job.as_ref().zip(self.command_node()).is_some_and(|(job, node)| job.progress.gone.contains(node))
     }
 
-    /// When time alone next changes the lease: its expiry, its time limit or its eviction.
+    /// When a running job is to be warned of its time limit, unless it has been.
+    pub fn warning_time(&self) -> Option<Time> {
+        let job = self.job.as_ref().filter(|job| job.progress.is_warned.is_none() && self.is_running())?;
+        let (limit, lead) = self.request.time_limit.zip(job.spec.warning_lead)?;
+        let after_start = Span(limit.0.saturating_sub(lead.0)).max(limits::EARLIEST_WARNING).min(limit);
+        Some(self.held()?.at + after_start)
+    }
+
+    /// When time alone next changes the lease: its expiry, its warning, its time limit or its eviction.
     pub fn deadline(&self) -> Option<Time> {
         let is_terminating = self.job.as_ref().is_some_and(|job| job.pending_termination.is_some());
         let other = match &self.state {
             State::Queued { .. } => is_terminating.then_some(Time(0)),
-            State::Running { grant, .. } => self.request.time_limit.map(|limit| grant.at + limit),
+            State::Running { grant, .. } => {
+                self.warning_time().or(self.request.time_limit.map(|limit| grant.at + limit))
+            }
             State::Stopping { notice, .. } if self.job.is_none() => Some(notice.evict_at),
             State::Stopping { notice, .. } => {
                 Some(notice.evict_at + limits::OVERDUE).filter(|&it| it != Time::NEVER)

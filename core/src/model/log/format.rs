@@ -3,7 +3,7 @@
 //! A cluster has one format, which is in its ledger. Its leader uses nothing of a later one, and
 //! raises it once every member can read that. So builds of several formats can be members together.
 
-use crate::model::{CalendarState, Command, Ending, Invitation, Policy, Request, Role};
+use crate::model::{CalendarState, Command, Condition, Ending, Invitation, Policy, Request, Role};
 
 pub type Format = u8;
 
@@ -51,6 +51,7 @@ impl Command {
             Command::DropProgram(_) | Command::Begin(_) => (REQUEUE_FORMAT, "this"),
             Command::Submit { request, .. } if let Some(flag) = later_flag(request) => (6, flag),
             Command::SubmitJobs(new) if let Some(flag) = later_flag(&new.request) => (6, flag),
+            Command::SubmitJobs(new) if let Some(flag) = later_job_flag(new) => (6, flag),
             Command::SubmitJobs(new) if new.is_held.is_some() => (6, "--hold"),
             Command::SubmitJobs(new) if new.begin_unix_ms.is_some() => (6, "--begin"),
             Command::SetPolicy(policy) if let Some(key) = later_key(policy) => (6, key),
@@ -124,8 +125,22 @@ fn later_flag(request: &Request) -> Option<&'static str> {
     let flags = [
         (request.shape.among.is_some(), "a list of nodes"),
         (request.shape.excluded.is_some(), "--exclude"),
+        (request.shape.constraint.is_some(), "--constraint"),
+        (request.shape.is_exclusive.is_some(), "--exclusive"),
         (request.project.is_some(), "a project"),
         (request.nice.is_some(), "a priority below 0"),
+    ];
+    flags.into_iter().find_map(|(is_used, flag)| is_used.then_some(flag))
+}
+
+fn later_job_flag(new: &crate::model::Submission) -> Option<&'static str> {
+    let has_later_condition = new.after.iter().any(|dependency| dependency.condition > Condition::NotOk);
+    let flags = [
+        (has_later_condition || new.spec.needs_one_dependency.is_some(), "this kind of dependency"),
+        (new.spec.start_delays.is_some(), "this kind of dependency"),
+        (new.spec.annotations.is_some(), "a job with annotations"),
+        (new.spec.runs_once.is_some(), "--no-requeue"),
+        (new.spec.warning_lead.is_some(), "a warning of the time limit"),
     ];
     flags.into_iter().find_map(|(is_used, flag)| is_used.then_some(flag))
 }

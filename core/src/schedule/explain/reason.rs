@@ -167,7 +167,7 @@ fn searched<'a>(
     let most = if !shape.is_pinned() && ledger.node_count() <= MOST_SEARCHED { MOST_SEARCHED } else { 0 };
     let named = shape.named_nodes().take(MOST_SEARCHED).filter_map(|name| ledger.node(name));
     let all = named.chain(ledger.nodes("").take(most));
-    all.filter(|state| shape.allows(&state.node.name)).collect::<Vec<_>>().into_iter()
+    all.filter(|state| shape.selects(&state.node)).collect::<Vec<_>>().into_iter()
 }
 
 /// Something that might have served the candidate, and cannot.

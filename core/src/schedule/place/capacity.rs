@@ -112,7 +112,7 @@ impl Capacity {
         let is_able = move |names: &&BTreeSet<NodeName>| {
             names.first().is_some_and(|name| could_hold(&self.nodes[name], &anywhere))
         };
-        self.groups.values().filter(is_able).flatten().filter(|name| shape.allows(name))
+        self.groups.values().filter(is_able).flatten().filter(|name| shape.selects(&self.nodes[*name]))
     }
 
     /// Refuses a request that too few of its queue's nodes could hold. `barring` names the queue that lacks a node.
@@ -175,7 +175,11 @@ impl Capacity {
             Some((_, Some(node))) if could_hold(node, shape) => return self.check_within(shape),
             Some((name, Some(node))) => wrong_mode([&**node].into_iter(), shape)
                 .unwrap_or_else(|| format!("{name} has {}", node.describe())),
-            None if shape.among.is_some() || shape.excluded.is_some() => {
+            None if shape.constraint.is_some() && !self.nodes.values().any(|node| shape.selects(node)) => {
+                "no node has those features, which are the labels and GPU models that `gpulease nodes` shows"
+                    .into()
+            }
+            None if shape.among.is_some() || shape.excluded.is_some() || shape.constraint.is_some() => {
                 self.check_shape(&shape.anywhere())?;
                 match self.able(shape).take(shape.nodes as usize).count() {
                     able if able == shape.nodes as usize => return self.check_within(shape),

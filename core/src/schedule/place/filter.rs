@@ -179,15 +179,21 @@ pub fn shortage(candidate: &Candidate<'_>, state: &NodeState, rejection: &Reject
         _ => return None,
     };
     let cpus = shape.least_on(node).cpus;
-    let gpus_and_cpus =
-        Shape { run_as: None, cpus, memory: Mib(0), takes_defaults: None, ..shape.anywhere() };
+    let gpus_and_cpus = Shape {
+        run_as: None,
+        cpus,
+        memory: Mib(0),
+        takes_defaults: None,
+        is_exclusive: None,
+        ..shape.anywhere()
+    };
     let gpus = Shape { cpus: MilliCpus(0), ..gpus_and_cpus.clone() };
     let has_kind = node.gpus.iter().any(|gpu| shape.accepts(&gpu.kind));
     let lacks_gpus = !room.can_fit(node, &gpus);
     let is_gpu_out = node.gpus.iter().any(|gpu| !gpu.is_in_service());
     let causes = [
         (Shortage::ExcludedNode, shape.excluded.as_ref().is_some_and(|listed| listed.contains(&node.name))),
-        (Shortage::OtherNode, !shape.allows(&node.name)),
+        (Shortage::OtherNode, !shape.selects(node)),
         (Shortage::Agent, !node.hosting().serves(shape.run_as.as_ref())),
         (Shortage::Label, shape.within.as_ref().is_some_and(|key| !node.labels.contains_key(key))),
         (Shortage::GpuKind, shape.gpus != GpuNeed::None && !has_kind),
