@@ -61,6 +61,9 @@ pub mod device;
 pub mod history;
 #[cfg(feature = "program")]
 #[doc(hidden)]
+pub mod launch;
+#[cfg(feature = "program")]
+#[doc(hidden)]
 pub mod local;
 #[cfg(feature = "program")]
 #[doc(hidden)]

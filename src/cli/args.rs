@@ -106,6 +106,10 @@ pub enum Command {
         #[arg(trailing_var_arg = true, value_name = "CMD")]
         command: Vec<String>,
     },
+    /// Run tasks on the nodes of a running job, and exit with the highest of their codes
+    Step(super::jobs::step::Args),
+    /// List a running job's steps, signal them or cancel one
+    Steps(super::jobs::steps::Args),
     /// Reach a job's ports, such as Jupyter's, on this machine
     PortForward(port_forward::Args),
     /// Open a shell or run a command inside a running job, with OpenSSH

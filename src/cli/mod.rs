@@ -95,6 +95,8 @@ async fn run(global: &Global, command: Command) -> Outcome {
         Command::Requeue(args) => jobs::change::requeue(global, args).await,
         Command::Resume(args) => jobs::control::resume(global, &args).await,
         Command::Exec { id, rank, command } => jobs::run::exec(global, id, rank, command).await,
+        Command::Step(args) => jobs::step::run(global, args).await,
+        Command::Steps(args) => jobs::steps::run(global, args).await,
         Command::PortForward(args) => tunnels::port_forward::run(global, args).await,
         Command::Ssh(args) => tunnels::ssh::run(global, args).await,
         Command::SshConfig => tunnels::ssh::print_config(global).await,

@@ -17,6 +17,7 @@ mod request;
 mod retry;
 mod sharing;
 mod snapshots;
+mod steps;
 mod streams;
 mod watch;
 
@@ -32,6 +33,7 @@ pub(crate) use agents::Pace;
 pub use clock::now;
 pub use error::{Error, Result};
 pub use held::{Held, Notice};
+pub use steps::{SignalTarget, StepHandle};
 pub(crate) use streams::Connection as StreamConnection;
 pub use streams::JobStream;
 pub use watch::Watch;

@@ -93,9 +93,12 @@ impl ClientConfig {
         }
     }
 
-    /// Inside a job, the job's own credentials. They act as its owner until the attempt is over.
-    pub fn of_own_job() -> Option<Result<ClientConfig, FileError>> {
-        env_path(JOB_CONFIG_VARIABLE).map(ClientConfig::load)
+    /// For calls about the job `id`. Inside that job it is the job's own, which lasts as long as the job does, unless
+    /// the job has named another. Elsewhere it is as [`ClientConfig::find`].
+    pub fn find_for_job(id: u64) -> Result<ClientConfig, FileError> {
+        let is_own = std::env::var("GPULEASE_ID").is_ok_and(|own| own == id.to_string())
+            && env_path("GPULEASE_CONFIG") == env_path(SUBMITTED_CONFIG_VARIABLE);
+        env_path(JOB_CONFIG_VARIABLE).filter(|_| is_own).map_or_else(ClientConfig::find, ClientConfig::load)
     }
 
     /// Writes the config with mode 0600.

@@ -10,6 +10,7 @@ pub mod children;
 pub mod descriptors;
 pub mod inherited;
 pub mod signal_targets;
+pub mod signals;
 pub mod sockets;
 pub mod systemd;
 pub mod tree;

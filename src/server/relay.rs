@@ -188,10 +188,12 @@ fn in_place_of_node(kept: Option<api::ErrandResult>, why: String) -> Result<api:
 }
 
 fn starts_a_command(call: &api::RelayRequest) -> bool {
-    matches!(
-        call.errand.as_ref().and_then(|errand| errand.action.as_ref()),
-        Some(api::errand::Action::Exec(_))
-    )
+    match call.errand.as_ref().and_then(|errand| errand.action.as_ref()) {
+        Some(api::errand::Action::Step(step)) => {
+            matches!(step.action, Some(api::step_errand::Action::Start(_)))
+        }
+        action => matches!(action, Some(api::errand::Action::Exec(_))),
+    }
 }
 
 impl Coordinator {

@@ -63,22 +63,34 @@ pub struct Entry {
     pub is_sshd: bool,
     /// In place of running the command, it waits to be killed.
     pub is_placeholder: bool,
+    /// Set for a task of a step.
+    pub task: Option<super::steps::TaskSetup>,
 }
 
 /// The shim's end of the line to a process that is entering.
 pub struct Line(pub(super) UnixStream);
 
 impl Entry {
-    pub(super) fn spawn(
+    pub(super) fn spawn(&self, children: &Children, stdio: [File; 3]) -> io::Result<(Pid, Line)> {
+        self.spawn_with(children, stdio, None)
+    }
+
+    /// The process inherits `extra` too, under the number that it has here.
+    pub(super) fn spawn_with(
         &self,
         children: &Children,
         [stdin, stdout, stderr]: [File; 3],
+        extra: Option<UnixStream>,
     ) -> io::Result<(Pid, Line)> {
         let (mut ours, theirs) = UnixStream::pair()?;
         let mut command = crate::config::own_program("enter");
         command.arg(theirs.as_raw_fd().to_string()).stdin(stdin).stdout(stdout).stderr(stderr);
-        let pid = children
-            .spawn(command, || Ok(fcntl(&theirs, FcntlArg::F_SETFD(FdFlag::empty())).map(|_| theirs)?))?;
+        let pid = children.spawn(command, || {
+            for end in extra.iter().chain([&theirs]) {
+                fcntl(end, FcntlArg::F_SETFD(FdFlag::empty()))?;
+            }
+            Ok((theirs, extra))
+        })?;
         let _killed_already = ours.write_all((serde_json::to_string(self)? + "\n").as_bytes());
         Ok((pid, Line(ours)))
     }
@@ -135,6 +147,9 @@ impl Entry {
             return wait_to_be_killed().map_err(|error| Ending::node_fault(error.into()));
         }
         std::env::set_current_dir(&self.directory)
+            .or_else(|error| {
+                super::steps::TaskSetup::enter_fallback(self.task.as_ref(), &self.directory, error)
+            })
             .map_err(|it| wrong("the directory", &self.directory.display(), it))?;
         for source in &self.mount_sources {
             fs::metadata(source).map_err(|error| wrong("the mount's source", &source.display(), error))?;
@@ -151,6 +166,9 @@ impl Entry {
                 let _unread =
                     writeln!(io::stderr(), "gpulease: {what} to {}", self.directory.join(path).display());
             }
+        }
+        if let Some(task) = &self.task {
+            task.apply(&mut command).map_err(|(path, error)| wrong("the file", &path.display(), error))?;
         }
         self.process_limits.apply().map_err(|error| wrong("the limits", &"of its submitter", error))?;
         let error = command.exec();

@@ -194,6 +194,7 @@ fn run(
     clear(&footprint, children, !has_no_container, Vec::new, record);
     job.own.drain();
     copier.into_iter().for_each(|copier| copier.finish(slurms_last_words(&job.plan, &watch, &remains)));
+    job.steps.await_readers();
     remains.leftovers.note().iter().for_each(|note| job.own.note(note));
     if remains.was_out_of_memory {
         job.own.note(&format!("a process of the job {}", out_of_memory(&job.plan)));
@@ -265,6 +266,7 @@ fn begin(mut plan: Plan, children: &Arc<Children>, events: Sender<Event>) -> Res
         is_frozen,
         exec_oom_kills,
         streams: Default::default(),
+        steps: Default::default(),
         _scratch_lock: scratch_lock,
     }))
 }

@@ -30,6 +30,7 @@ pub mod record;
 pub mod scratch;
 pub mod snapshot;
 mod start;
+pub mod steps;
 pub mod streams;
 mod watch;
 
@@ -129,7 +130,13 @@ pub enum Errand {
         command: Vec<String>,
         terminal: Option<Size>,
     },
+    /// A `StepErrand` of the API. `process` is the step's key.
+    Step(Encoded),
 }
+
+/// A message of the API, in protobuf's encoding.
+#[derive(Serialize, Deserialize)]
+pub struct Encoded(#[serde(with = "hex")] pub Vec<u8>);
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Reply {
@@ -137,6 +144,9 @@ pub struct Reply {
     pub is_over: bool,
     pub code: Option<u8>,
     pub problem: Option<String>,
+    /// A `StepResult`.
+    #[serde(default)]
+    pub step: Option<Encoded>,
 }
 
 /// All that a shim needs.
@@ -158,6 +168,7 @@ pub struct Plan {
     /// Of two with one name, the later counts.
     pub variables: Vec<Variable>,
     pub node_variables: NodeVariables,
+    pub size: steps::JobSize,
     /// The text of the config that has the job's own credentials.
     pub client_config: String,
     pub has_slurm_commands: bool,

@@ -16,7 +16,7 @@ use super::account::Account;
 use super::log::Writer;
 use super::process::{Process, Streams};
 use super::watch::Event;
-use super::{Errand, Order, Plan, Reply, Size, lock, start, streams};
+use super::{Errand, Order, Plan, Reply, Size, lock, start, steps, streams};
 use crate::model::frames::Stream;
 use crate::process::children::{Children, Exit};
 use crate::process::tree;
@@ -27,7 +27,7 @@ const EXECS: usize = 32;
 const EXEC_LOG_BYTES: u64 = 2 << 20;
 /// An exec whose caller has sent nothing for this long is killed and forgotten.
 const ABANDONED: Duration = Duration::from_secs(60);
-const SIGNAL_KEYS: usize = 64;
+const SIGNAL_KEYS: usize = 1_024;
 
 /// A job that has started.
 pub struct Running {
@@ -44,6 +44,7 @@ pub struct Running {
     /// How many execs were killed for want of memory, which is no failure of the job.
     pub exec_oom_kills: Arc<AtomicU64>,
     pub streams: streams::Streams,
+    pub steps: steps::Steps,
     pub _scratch_lock: Option<std::fs::File>,
 }
 
@@ -53,11 +54,16 @@ fn problem(text: impl ToString) -> Reply {
 
 impl Running {
     pub fn serve(self: Arc<Self>, orders: impl BufRead, mut replies: &UnixStream) {
+        let mut agent_presence = None;
         for line in orders.lines().map_while(Result::ok) {
             let reply = match serde_json::from_str(&line) {
+                Ok(Order::Errand { process, errand: Errand::Step(errand) }) => {
+                    self.run_step_errand(process, &errand)
+                }
                 Ok(Order::Errand { process, errand }) => self.run(process, errand),
                 Ok(Order::Stream(target)) => return self.serve_stream(target, replies),
                 Ok(Order::Desire(desire)) => {
+                    agent_presence.get_or_insert_with(|| self.steps.agent_presence());
                     let _over = self.events.send(Event::Desire(desire));
                     continue;
                 }
@@ -88,12 +94,12 @@ impl Running {
                 _ if signal == libc::SIGCONT && self.is_frozen.load(SeqCst) => {}
                 _ => signal_exec(&process, signal),
             },
-            Errand::Signal { .. } | Errand::Exec { .. } => {}
+            Errand::Signal { .. } | Errand::Exec { .. } | Errand::Step(_) => {}
         }
         Reply::default()
     }
 
-    fn is_new(&self, key: u64) -> bool {
+    pub(super) fn is_new(&self, key: u64) -> bool {
         let mut keys = lock(&self.signal_keys);
         let is_new = !keys.contains(&key);
         keys.push_front(key);

@@ -61,7 +61,7 @@ pub fn pipe() -> io::Result<(File, File)> {
 }
 
 /// Its two ends, neither of which another child inherits.
-fn open_terminal(owner: u32) -> io::Result<(File, File)> {
+pub(super) fn open_terminal(owner: u32) -> io::Result<(File, File)> {
     let flags = OFlag::O_RDWR | OFlag::O_NOCTTY | OFlag::O_CLOEXEC;
     let ours = nix::pty::posix_openpt(flags)?;
     nix::pty::unlockpt(&ours)?;
@@ -71,7 +71,7 @@ fn open_terminal(owner: u32) -> io::Result<(File, File)> {
     Ok((ours.as_fd().try_clone_to_owned()?.into(), theirs.into()))
 }
 
-fn resize(terminal: &File, (ws_row, ws_col): Size) {
+pub(super) fn resize(terminal: &File, (ws_row, ws_col): Size) {
     let size = libc::winsize { ws_row, ws_col, ws_xpixel: 0, ws_ypixel: 0 };
     // SAFETY: the kernel only reads `size`, during the call.
     unsafe { libc::ioctl(terminal.as_raw_fd(), libc::TIOCSWINSZ, &raw const size) };
@@ -202,7 +202,12 @@ impl Process {
                 output.acknowledged.map(|seen| if acknowledge { seen.max(offset) } else { seen })
         });
         let output = self.wait_while(wait, |output| output.log.end <= offset && output.code.is_none());
-        Reply { offset: output.log.end, is_over: output.code.is_some(), code: output.code, problem: None }
+        Reply {
+            offset: output.log.end,
+            is_over: output.code.is_some(),
+            code: output.code,
+            ..Reply::default()
+        }
     }
 
     /// Takes what it has not taken before, as far as the command reads it within a moment.

@@ -8,7 +8,7 @@ use std::path::Path;
 
 use super::account::Account;
 use super::enter::Entry;
-use super::{CHECKPOINT_FILE, NOTICE_FILE, Plan};
+use super::{CHECKPOINT_FILE, NOTICE_FILE, Plan, Variable};
 use crate::config::files::{self, at};
 
 const CONFIG_FILE: &str = "client.toml";
@@ -97,6 +97,22 @@ pub fn entry(
     has_terminal: bool,
     is_exec: bool,
 ) -> Result<Entry, String> {
+    let entry = outside_container(plan, account, &plan.variables, command, has_terminal, is_exec);
+    match &plan.footprint.container {
+        Some(container) => container.wrap(plan, entry, has_terminal, is_exec),
+        None => Ok(entry),
+    }
+}
+
+/// The entry as it would be without a container, with `given` in place of the plan's variables.
+pub fn outside_container(
+    plan: &Plan,
+    account: &Account,
+    given: &[Variable],
+    command: Vec<String>,
+    has_terminal: bool,
+    is_exec: bool,
+) -> Entry {
     let (footprint, container) = (&plan.footprint, plan.footprint.container.as_ref());
     let directory = plan
         .directory
@@ -105,13 +121,13 @@ pub fn entry(
     let mut variables =
         container.map_or_else(|| account.variables(), |container| container.identity(plan, account));
     // What the submitter's shell says of who they are is no use to another account.
-    let user = plan.variables.iter().find(|(name, _)| name == "USER");
+    let user = given.iter().find(|(name, _)| name == "USER");
     let is_another = user.is_some_and(|(_, user)| *user != account.name);
     let mut personal =
         if is_another { vec!["HOME", "USER", "LOGNAME", "XDG_RUNTIME_DIR"] } else { Vec::new() };
     // Only the first of each: one that was given on purpose comes later.
     let mut is_personal = |name: &str| personal.extract_if(.., |it| *it == name).count() > 0;
-    variables.extend(plan.variables.iter().filter(|(name, _)| !is_personal(name)).cloned());
+    variables.extend(given.iter().filter(|(name, _)| !is_personal(name)).cloned());
     variables.extend(plan.directory.as_ref().map(|path| ("PWD".into(), path.to_string_lossy().into())));
     let checkpoints = footprint.files.join(CHECKPOINT_FILE).to_string_lossy().into();
     variables.extend([footprint.mark(), ("GPULEASE_CHECKPOINT_FILE".into(), checkpoints)]);
@@ -121,7 +137,8 @@ pub fn entry(
     if plan.has_slurm_commands {
         put_slurm_commands_on_path(&mut variables, &footprint.files);
     }
-    let entry = Entry {
+    Entry {
+        task: None,
         is_placeholder: plan.is_held_only && !is_exec && !footprint.is_apart(),
         preparation: None,
         mount_sources: Vec::new(),
@@ -145,9 +162,5 @@ pub fn entry(
         port: None,
         is_sshd: false,
         variables: variables.into_iter().collect(),
-    };
-    match container {
-        Some(container) => container.wrap(plan, entry, has_terminal, is_exec),
-        None => Ok(entry),
     }
 }

@@ -69,6 +69,8 @@ pub struct Watch {
     pub was_pulling: bool,
     /// While some have yet to get the notice.
     signal_targets: Option<SignalTargets>,
+    /// The same among the steps' tasks. They are apart, since their caller waits for them, and they save nothing for it.
+    task_targets: Option<SignalTargets>,
     /// The job's command has ended on another node.
     is_released: bool,
     pub cut_off: Option<&'static str>,
@@ -114,11 +116,14 @@ impl Watch {
                 return watch;
             }
             watch.meter.sample(job);
+            job.end_abandoned_steps();
             let wait = match &watch.frozen {
                 Some(frozen) => frozen.look_at - now(),
                 None => {
-                    let everyone = |tree: &Tree| job.plan.footprint.processes(tree);
-                    watch.signal_targets = watch.signal_targets.and_then(|it| it.tell_the_rest(everyone));
+                    let (others, tasks) =
+                        (|tree: &Tree| job.outside_steps(tree), |tree: &Tree| job.in_steps(tree));
+                    watch.signal_targets = watch.signal_targets.and_then(|it| it.tell_the_rest(others));
+                    watch.task_targets = watch.task_targets.and_then(|it| it.tell_the_rest(tasks));
                     let next = watch.fence.into_iter().chain(watch.kill_at).min();
                     next.map_or(IDLE, |time| (time - now()).min(LOOK))
                 }
@@ -279,10 +284,12 @@ impl Watch {
         match job.plan.footprint.container.clone().filter(|it| it.is_apart()) {
             None => {
                 let tree = Tree::read();
-                let all = job.plan.footprint.processes(&tree);
-                match is_notice {
-                    true => self.signal_targets = SignalTargets::of(&all, &tree, number).tell(),
-                    false => all.iter().for_each(|&pid| tree::signal(pid, number)),
+                if is_notice {
+                    let (others, tasks) = (job.outside_steps(&tree), job.in_steps(&tree));
+                    self.signal_targets = SignalTargets::of(&others, &tree, number).tell();
+                    self.task_targets = SignalTargets::of(&tasks, &tree, number).tell();
+                } else {
+                    job.plan.footprint.processes(&tree).into_iter().for_each(|pid| tree::signal(pid, number));
                 }
             }
             // The runtime may be slow to answer, or still be fetching the image.

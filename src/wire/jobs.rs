@@ -14,7 +14,7 @@ use crate::model::{
 };
 
 /// Linux has no higher one.
-const LAST_SIGNAL: u32 = 64;
+pub(super) const LAST_SIGNAL: u32 = 64;
 /// What a version that knows no `script_bytes` runs. Without a script, it would run the script's name.
 const TOO_OLD: &str =
     "echo 'gpulease: a script that is not UTF-8 needs newer coordinators and agents' >&2; exit 1";
@@ -26,7 +26,10 @@ fn blob(field: &str, message: &impl Message, most: usize) -> Result<Shared<Blob>
     Ok(Shared::new(Blob { id, bytes }))
 }
 
-fn without_nul<'a>(field: &str, texts: impl IntoIterator<Item = &'a String>) -> Result<(), Invalid> {
+pub(super) fn without_nul<'a>(
+    field: &str,
+    texts: impl IntoIterator<Item = &'a String>,
+) -> Result<(), Invalid> {
     match texts.into_iter().find(|text| text.contains('\0')) {
         Some(text) => Err(Invalid::value(field, text, "has a NUL character")),
         None => Ok(()),
@@ -119,11 +122,11 @@ fn check_program(program: &api::Program) -> Result<(), Invalid> {
     }
 }
 
-fn check_environment(environment: &api::Environment) -> Result<(), Invalid> {
+pub(super) fn check_variables(variables: &[String]) -> Result<(), Invalid> {
     let lacks_name = |variable: &&String| variable.find('=').is_none_or(|at| at == 0);
-    match environment.variables.iter().find(lacks_name) {
+    match variables.iter().find(lacks_name) {
         Some(variable) => Err(Invalid::value("env", variable, "is not of the form NAME=VALUE")),
-        None if environment.variables.iter().any(|it| it.contains('\0')) => {
+        None if variables.iter().any(|it| it.contains('\0')) => {
             Err(Invalid::new("env", "has a NUL character"))
         }
         None => Ok(()),
@@ -199,7 +202,7 @@ pub fn job_from(caller: &Caller, call: &api::SubmitJobRequest) -> Result<JobAsk,
         blobs.push(Shared::new(super::SnapshotName::of(&caller.user, digest)?.blob()));
     }
     check_program(program)?;
-    check_environment(environment)?;
+    check_variables(&environment.variables)?;
     check_array(call)?;
     within("the number of dependencies", call.after.len(), 0, limits::DEPENDENCIES)?;
     check_dependencies_of_array(call.array.len(), call.after.len())?;
@@ -295,6 +298,7 @@ pub fn check_errand(errand: &api::Errand) -> Result<(), Invalid> {
             within("the size in bytes of the command", exec.encoded_len(), 0, limits::PROGRAM_BYTES)?;
             check_command(&exec.command).and(check_terminal(exec.terminal.as_ref()))
         }
+        Some(Action::Step(step)) => super::steps::check_step_errand(step),
         None => Err(Invalid::new("errand", "has no action")),
     }
 }

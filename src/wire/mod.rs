@@ -19,6 +19,7 @@ mod output;
 mod policy;
 mod request;
 mod snapshots;
+mod steps;
 pub mod streams;
 mod tokens;
 mod verbatim;
@@ -49,6 +50,7 @@ pub use policy::{
 };
 pub use request::{ask_from, request_from, resumed_need};
 pub use snapshots::{OwnerHash, RUNS_DIR, SnapshotName, with_snapshot};
+pub use steps::{STEP_TASKS_PER_NODE, TASKS_PER_STEP};
 pub use tokens::{
     audit_entry_to, credential_from, credential_to, hash_secret, invitation_to, login_from, secret_from,
 };

@@ -34,10 +34,11 @@ const ALLOWED: &[(&str, &[&str])] = &[
     ("bench", &["model", "wire", "input", "config", "client"]),
     ("process", &["model", "wire", "client"]),
     ("device", &["model", "input", "config", "process"]),
-    ("shim", &["model", "input", "config", "client", "device", "process"]),
+    ("launch", &["model", "wire", "config", "client", "process"]),
+    ("shim", &["model", "wire", "input", "config", "client", "device", "process"]),
     ("agent", &["model", "wire", "input", "config", "client", "device", "shim", "process"]),
     ("local", &["model", "wire", "input", "config", "raft", "client", "agent"]),
-    ("slurm", &["model", "wire", "input", "config", "client", "process", "shim"]),
+    ("slurm", &["launch", "model", "wire", "input", "config", "client", "process", "shim"]),
 ];
 const MAY_USE_ANYTHING: [&str; 3] = ["cli", "main", "lib"];
 

@@ -26,6 +26,7 @@ use crate::shim::record::{Blame, Ending};
 use crate::shim::scratch::Scratch;
 use crate::shim::snapshot::Snapshot;
 use crate::shim::warning::{Target, Warning};
+use crate::shim::steps::JobSize;
 use crate::shim::{Desire, Footprint, NodeVariables, Plan, Variable};
 use crate::wire::api;
 
@@ -198,6 +199,12 @@ impl LaunchBuilder<'_> {
             no_root: self.no_root(launch).map(Into::into),
             variables: variables.concat(),
             node_variables,
+            size: JobSize {
+                rank: launch.rank,
+                nodes: launch.nodes.len() as u32,
+                cpus: slice.cpu_milli.div_ceil(1_000).max(1) as u32,
+                gpus: gpus.len() as u32,
+            },
             client_config: self.client.config_for_job(launch),
             has_slurm_commands: program.slurm_commands,
             is_held_only: program.first_node_only && launch.rank > 0,

@@ -3,6 +3,7 @@
 use std::io;
 use std::time::Duration;
 
+use prost::Message;
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::net::UnixStream;
 use tokio::time::{Instant, sleep, timeout};
@@ -10,7 +11,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::attempt::{abandoned_record, send};
 use crate::agent::home::{Paths, Place, identity_in};
 use crate::model::limits;
-use crate::shim::{self, Order, Reply, SOCKET, log};
+use crate::shim::{self, Encoded, Order, Reply, SOCKET, log};
 use crate::wire;
 use crate::wire::api::errand::Action;
 use crate::wire::api::{self, ErrandResult};
@@ -78,9 +79,16 @@ pub async fn run(paths: Paths, mut dispatch: api::Dispatch) -> Option<ErrandResu
         // A shim that is stuck still has a log.
         Err(_) => read_from.map(|_| Reply::default())?,
     };
-    let Reply { offset, is_over, code, problem } = reply;
-    let result =
-        ErrandResult { offset, is_over, exit_code: code.map(Into::into), problem, ..Default::default() };
+    let Reply { offset, is_over, code, problem, step } = reply;
+    let step = step.and_then(|Encoded(bytes)| api::StepResult::decode(bytes.as_slice()).ok());
+    let result = ErrandResult {
+        offset,
+        is_over,
+        exit_code: code.map(Into::into),
+        problem,
+        step,
+        ..Default::default()
+    };
     let Some(read) = read_from else { return Some(result) };
     let read = tokio::task::spawn_blocking(move || with_output(&place, process, read, result)).await.ok()?;
     Some(read.unwrap_or_else(|error| over(&format!("its log cannot be read: {error}"))))
@@ -94,6 +102,7 @@ fn for_shim(action: Action) -> shim::Errand {
         }
         Action::Write(it) => shim::Errand::Write { offset: it.offset, data: it.data, is_last: it.is_last },
         Action::Signal(it) => shim::Errand::Signal { number: it.number as i32, key: it.key },
+        Action::Step(it) => shim::Errand::Step(Encoded(it.encode_to_vec())),
         Action::Resize(it) => shim::Errand::Resize(size(it)),
         Action::Exec(it) => shim::Errand::Exec { command: it.command, terminal: it.terminal.map(size) },
     }

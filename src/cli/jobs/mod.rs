@@ -12,6 +12,8 @@ pub mod run;
 pub mod select;
 pub mod show;
 pub mod single_pass;
+pub mod step;
+pub mod steps;
 pub mod submit;
 pub mod terminal;
 pub mod why;

@@ -1,55 +1,20 @@
 //! This side of a command that runs elsewhere: its input, and its terminal.
 
-use std::io::{self, IsTerminal, Read};
+use std::io::{self, Read};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use nix::libc;
-use nix::sys::termios::{SetArg, Termios, cfmakeraw, tcgetattr, tcsetattr};
 use tokio::sync::{Notify, mpsc};
 
 use super::follow::Remote;
+pub use crate::launch::terminal::{Raw, has_input, size};
 use crate::model::limits;
-use crate::wire::api;
 use crate::wire::api::errand::{Action, Write};
 
 pub const KEPT_INPUT: usize = 64 << 20;
 const CTRL_C: u8 = 0x03;
 const CTRL_BRACKET: u8 = 0x1d;
-
-/// A command in the background that reads its terminal is stopped.
-pub fn has_input() -> bool {
-    !io::stdin().is_terminal()
-        || nix::unistd::tcgetpgrp(io::stdin()).ok().is_none_or(|it| it == nix::unistd::getpgrp())
-}
-
-/// The size of the terminal, if none of the three streams is redirected.
-pub fn size() -> Option<api::Terminal> {
-    let mut size = libc::winsize { ws_row: 0, ws_col: 0, ws_xpixel: 0, ws_ypixel: 0 };
-    // SAFETY: the kernel writes one `winsize`, during the call.
-    let is_known = unsafe { libc::ioctl(libc::STDOUT_FILENO, libc::TIOCGWINSZ, &raw mut size) } == 0;
-    (is_known && io::stdin().is_terminal() && io::stderr().is_terminal() && has_input())
-        .then(|| api::Terminal { rows: size.ws_row.into(), columns: size.ws_col.into() })
-}
-
-/// While it lives, every key goes to the other side, Ctrl-C too.
-pub struct Raw(Termios);
-
-impl Raw {
-    pub fn enter() -> Option<Raw> {
-        let before = tcgetattr(io::stdin()).ok()?;
-        let mut raw = before.clone();
-        cfmakeraw(&mut raw);
-        tcsetattr(io::stdin(), SetArg::TCSANOW, &raw).ok().map(|()| Raw(before))
-    }
-}
-
-impl Drop for Raw {
-    fn drop(&mut self) {
-        let _closed = tcsetattr(io::stdin(), SetArg::TCSANOW, &self.0);
-    }
-}
 
 /// What a raw terminal's keys mean here, beside going to the other side.
 #[derive(Default)]

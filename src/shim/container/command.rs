@@ -81,6 +81,22 @@ fn limit_flags(plan: &Plan) -> Vec<String> {
     flags
 }
 
+/// The flags that pass on the variables of `inner`, and the variables that the runtime needs for that.
+fn variable_flags(inner: &Entry) -> (Vec<String>, Vec<Variable>) {
+    let mut flags = Vec::new();
+    let mut variables = Vec::new();
+    for (name, value) in &inner.variables {
+        // By name alone where that is safe, which keeps the value out of `ps`.
+        if RUNTIME_VARIABLES.iter().any(|start| format!("{name}=").starts_with(start)) {
+            flags.push(format!("--env={name}={value}"));
+        } else {
+            flags.push(format!("--env={name}"));
+            variables.push((name.clone(), value.clone()));
+        }
+    }
+    (flags, variables)
+}
+
 fn shared_memory_flag(plan: &Plan) -> String {
     match (&plan.footprint.mps, plan.limits.memory_mib) {
         // An MPS client talks to its server through the host's.
@@ -158,6 +174,13 @@ impl Container {
         streams.extend(has_terminal.then(|| "--tty".into()));
         let (arguments, variables) = match (self.runtime, is_exec) {
             (Runtime::Apptainer, _) => for_apptainer(contents, &inner, &mounts),
+            (_, true) if inner.task.is_some() => {
+                let (mut flags, variables) = variable_flags(&inner);
+                flags.extend(
+                    plan.directory.is_some().then(|| format!("--workdir={}", inner.directory.display())),
+                );
+                ([words(["exec"]), streams, flags, words([&self.name])].concat(), variables)
+            }
             (_, true) => ([words(["exec"]), streams, words([&self.name])].concat(), Vec::new()),
             (_, false) => {
                 let (flags, variables) = self.for_run(plan, contents, &inner, &mounts);
@@ -211,16 +234,8 @@ impl Container {
         flags.extend(self.device_flags(contents));
         flags.extend(mounts.iter().map(|mount| format!("--volume={mount}")));
         flags.extend(plan.directory.is_some().then(|| format!("--workdir={}", inner.directory.display())));
-        let mut variables = Vec::new();
-        for (name, value) in &inner.variables {
-            // By name alone where that is safe, which keeps the value out of `ps`.
-            if RUNTIME_VARIABLES.iter().any(|start| format!("{name}=").starts_with(start)) {
-                flags.push(format!("--env={name}={value}"));
-            } else {
-                flags.push(format!("--env={name}"));
-                variables.push((name.clone(), value.clone()));
-            }
-        }
+        let (passed, mut variables) = variable_flags(inner);
+        flags.extend(passed);
         if let Some(dir) = contents.login.as_ref().and(plan.footprint.scratch.as_ref()).map(Scratch::login) {
             variables.push(match self.runtime {
                 Runtime::Docker => ("DOCKER_CONFIG".into(), dir.to_string_lossy().into()),

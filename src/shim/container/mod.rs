@@ -162,6 +162,7 @@ impl Container {
             variables,
             port: None,
             is_sshd: false,
+            task: None,
             is_placeholder: false,
         }
     }

@@ -139,7 +139,7 @@ impl Running {
     }
 
     /// Runs `step` unless the job is frozen or being ended, and keeps it from becoming so meanwhile.
-    fn while_running<T>(&self, step: impl FnOnce() -> io::Result<T>) -> Result<T, String> {
+    pub(super) fn while_running<T>(&self, step: impl FnOnce() -> io::Result<T>) -> Result<T, String> {
         match lock(&self.execs).as_ref() {
             None => Err(ENDED.into()),
             Some(_) if self.is_frozen.load(SeqCst) => Err(FROZEN.into()),

@@ -1,6 +1,8 @@
 //! Jobs whose command runs on their first node, their own credentials, and their steps.
 
+mod faults;
 mod first_node;
+mod tasks;
 
 use std::process::Command;
 
