@@ -18,6 +18,7 @@ mod scale;
 mod slurm;
 mod soak;
 mod spread;
+mod steps;
 mod tunnel;
 
 use std::path::PathBuf;
@@ -37,6 +38,7 @@ enum Part {
     Greedy,
     Tunnel,
     Jobs,
+    Steps,
     Scale,
     Openb,
     Agent,
@@ -109,6 +111,7 @@ async fn main() -> Result<()> {
             Part::Greedy => greedy::run(&args).await,
             Part::Tunnel => tunnel::run(&args).await,
             Part::Jobs => jobs::throughput(&args).await,
+            Part::Steps => steps::run(&args).await,
             Part::Scale => scale::run(&args).await,
             Part::Openb => openb::run(&args).await,
             Part::Agent => jobs::agent().await,

@@ -31,7 +31,15 @@ impl Pace {
     }
 }
 
+/// The revision of the trusted CAs, and the coordinators' addresses.
+pub(crate) type ConfigVersion = (u64, Vec<String>);
+
 impl Client {
+    pub(crate) fn config_version(&self) -> ConfigVersion {
+        let endpoints = &self.shared.endpoints;
+        (endpoints.trust().revision(), endpoints.list().iter().map(|link| link.address.clone()).collect())
+    }
+
     /// The text of the config with which the attempt `launch` calls the cluster. This is its agent's client.
     pub(crate) fn config_for_job(&self, launch: &api::Launch) -> String {
         let endpoints = &self.shared.endpoints;
@@ -41,7 +49,7 @@ impl Client {
             launch.token,
             launch.submitted_unix_ms,
         );
-        let addresses = endpoints.list().iter().map(|link| link.address.clone()).collect();
+        let (_, addresses) = self.config_version();
         let config = crate::config::ClientConfig::new(addresses, token, endpoints.trust().text().into());
         toml::to_string(&config).expect("it has only text")
     }

@@ -28,7 +28,7 @@ use std::time::Duration;
 use tonic::metadata::AsciiMetadataValue;
 
 pub(crate) use admin::every_page;
-pub(crate) use agents::Pace;
+pub(crate) use agents::{ConfigVersion, Pace};
 #[doc(hidden)]
 pub use clock::now;
 pub use error::{Error, Result};

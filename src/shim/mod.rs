@@ -105,6 +105,9 @@ pub struct Desire {
     /// The node was only held for steps, and the job's command has ended on another.
     #[serde(default)]
     pub is_released: bool,
+    /// In place of [`Plan::client_config`], once the coordinators, their CA or the agent's token may have changed.
+    #[serde(default)]
+    pub client_config: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -65,6 +65,16 @@ pub fn prepare(plan: &Plan, account: &Account) -> io::Result<Option<fs::File>> {
     Ok(lock)
 }
 
+/// A command that reads the job's config meanwhile gets the old one or the new one, whole.
+pub fn replace_config(dir: &Path, account: &Account, text: &str) -> io::Result<()> {
+    let draft = dir.join("client.new");
+    let _absent = fs::remove_file(&draft);
+    let mut file = files::private().create_new(true).open(&draft)?;
+    std::os::unix::fs::fchown(&file, Some(account.uid), None)?;
+    file.write_all(text.as_bytes())?;
+    fs::rename(draft, dir.join(CONFIG_FILE))
+}
+
 /// Makes the notice file appear, whole, with the deadline in Unix seconds.
 pub fn write_notice(dir: &Path, grace: std::time::Duration) -> io::Result<()> {
     let (draft, deadline) =

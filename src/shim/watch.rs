@@ -73,6 +73,8 @@ pub struct Watch {
     task_targets: Option<SignalTargets>,
     /// The job's command has ended on another node.
     is_released: bool,
+    /// As it was last replaced.
+    client_config: Option<String>,
     pub cut_off: Option<&'static str>,
     pub meter: Meter,
 }
@@ -207,6 +209,12 @@ impl Watch {
     fn follow(&mut self, job: &Arc<Running>, desire: Desire) {
         self.fence = self.fence.max(desire.fence.map(Time));
         self.is_released |= desire.is_released;
+        if let Some(text) =
+            desire.client_config.as_ref().filter(|_| desire.client_config != self.client_config)
+            && start::replace_config(&job.plan.footprint.files, &job.account, text).is_ok()
+        {
+            self.client_config = Some(text.clone());
+        }
         if let Some(rate) = desire.output_bytes_per_second {
             job.own.output().bytes_per_second = rate.max(1);
         }

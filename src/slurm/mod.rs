@@ -6,6 +6,7 @@ pub mod batch;
 mod failure;
 mod install;
 pub mod options;
+mod steps;
 
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
@@ -65,6 +66,8 @@ impl Invocation {
     async fn run(&self) -> Outcome {
         match self.name {
             "sbatch" => batch::sbatch::main(self).await,
+            "salloc" => steps::salloc::main(self).await,
+            "srun" => steps::srun::main(self).await,
             name => Err(Failure::new(format!("{name} is not available in this version"))),
         }
     }

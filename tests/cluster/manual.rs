@@ -142,6 +142,11 @@ fn the_guide_to_changing_jobs_goes_as_written() {
 }
 
 #[test]
+fn the_guide_to_steps_goes_as_written() {
+    follow("steps.md", "--coordinators 1 --simulate 2x2xH100");
+}
+
+#[test]
 fn the_guide_to_an_idle_fleet_goes_as_written() {
     follow("idle-fleet.md", "--coordinators 1 --simulate 8xH100");
 }

@@ -29,15 +29,17 @@ from ._inside import checkpointed, has_notice
 from ._job import JobOptions
 from ._records import Attempt, Device, Event, Lease
 from ._request import Request
+from ._steps import Step, StepFailed, StepOptions, Task
 from ._update import JobChanges
 from ._usage import Usage
 
 __all__ = [
     "Attempt", "Client", "ConfigError", "Conflict", "Device", "Error", "Event", "Executor", "Forbidden", "Held",
     "Invalid", "JobChanges", "JobFailed", "JobFuture", "JobOptions", "Lease", "LeaseLost", "NeverFits", "NoRoom",
-    "NotFound", "Notice", "Refused", "Request", "Stopped", "Timeout", "Unauthenticated", "Unreachable", "Usage",
-    "cancel", "checkpointed", "follow", "get", "has_notice", "is_held", "lease", "logs", "ls", "pause", "requeue",
-    "resume", "submit", "update", "usage", "wait", "watch",
+    "NotFound", "Notice", "Refused", "Request", "Step", "StepFailed", "StepOptions", "Stopped", "Task", "Timeout",
+    "Unauthenticated", "Unreachable", "Usage", "cancel", "checkpointed", "follow", "get", "has_notice", "is_held",
+    "lease", "logs", "ls", "pause", "requeue", "resume", "signal_steps", "step", "steps", "submit", "update", "usage",
+    "wait", "watch",
 ]  # fmt: skip
 
 _P = ParamSpec("_P")
@@ -67,6 +69,9 @@ pause = _with_default_client(Client.pause)
 resume = _with_default_client(Client.resume)
 logs = _with_default_client(Client.logs)
 follow = _with_default_client(Client.follow)
+step = _with_default_client(Client.step)
+steps = _with_default_client(Client.steps)
+signal_steps = _with_default_client(Client.signal_steps)
 watch = _with_default_client(Client.watch)
 usage = _with_default_client(Client.usage)
 is_held = _with_default_client(Client.is_held)

@@ -11,16 +11,17 @@ from contextlib import AbstractContextManager, closing
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from . import _config, _follow, _snapshot
+from . import _config, _follow, _snapshot, _steps
 from ._amounts import Duration, bad, seconds, whole
 from ._clock import now
 from ._config import StrPath
 from ._errors import JobFailed, Timeout
 from ._held import Held
 from ._hold import OnLost, hold
-from ._job import JobOptions, submit_call
+from ._job import JobOptions, signal_from, submit_call
 from ._records import Event, Lease, event_from, id_of, lease_from
 from ._request import Request, acquire_call, text
+from ._steps import Step, StepOptions
 from ._transport import Json, Transport
 from ._update import JobChanges, update_call
 from ._usage import Usage, When, usage_call, usage_from
@@ -152,6 +153,32 @@ class Client:
     def follow(self, job: Lease | int, *, rank: int = 0) -> Iterator[str]:
         """One node's output from its start and as it comes, until the job has ended."""
         return _follow.output(self._transport, self._timeout, self.get(job), whole("rank", rank), follow=True)
+
+    def step(
+        self,
+        command: Sequence[StrPath],
+        *,
+        job: Lease | int | None = None,
+        capture: bool = False,
+        check: bool = False,
+        **options: Unpack[StepOptions],
+    ) -> Step:
+        """Runs tasks on the nodes of a running job, by default the one that this runs in, and waits for them.
+
+        Their output is printed, or with `capture` returned in `tasks`. With `check`, a failure raises `StepFailed`.
+        """
+        return _steps.run(self._caller_in(job), command, options, capture=capture, check=check)
+
+    def steps(self, job: Lease | int | None = None) -> list[Step]:
+        """The steps of a running job's present attempt."""
+        return self._caller_in(job).steps()
+
+    def signal_steps(self, signal: int | str, *, job: Lease | int | None = None, step: int | None = None) -> None:
+        """Sends a signal to the tasks of one step, or of all."""
+        self._caller_in(job).signal(int(signal_from(signal)), None if step is None else whole("step", step))
+
+    def _caller_in(self, job: Lease | int | None) -> _steps.Caller:
+        return _steps.Caller(self._transport, self._timeout, self.get(_steps.own_job() if job is None else job))
 
     def watch(self, *, after: int | None = None, follow: bool = True) -> Generator[Event, None, None]:
         """The events from this call on, or after an index, with none missed or repeated.

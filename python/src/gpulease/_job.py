@@ -28,6 +28,7 @@ class JobOptions(Request, total=False):
     array: str | Iterable[int] | None
     begin: datetime | timedelta | None
     hold: bool
+    first_node_only: bool
     retries: int | None
     no_requeue: bool
     exclusive: bool
@@ -174,6 +175,7 @@ def submit_call(command: Sequence[StrPath], options: Mapping[str, Any], config: 
         "directory": os.path.abspath(text("chdir", options.get("chdir", "."))) if has_directory else None,
         "signal": int(signal_from(options.get("signal", "TERM"))),
         "umask": _umask(),
+        "first_node_only": flag("first_node_only", options.get("first_node_only", False)) or None,
         "warning": _warning(options["warn"]) if "warn" in options else None,
         "mounts": _containers.mounts(options["mounts"]) if "mounts" in options else None,
         **{option: text(option, options[option]) for option in ("output", "error", "image") if option in options},

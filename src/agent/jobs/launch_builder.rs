@@ -25,8 +25,8 @@ use crate::shim::pinning::{CoreCharge, Pinning};
 use crate::shim::record::{Blame, Ending};
 use crate::shim::scratch::Scratch;
 use crate::shim::snapshot::Snapshot;
-use crate::shim::warning::{Target, Warning};
 use crate::shim::steps::JobSize;
+use crate::shim::warning::{Target, Warning};
 use crate::shim::{Desire, Footprint, NodeVariables, Plan, Variable};
 use crate::wire::api;
 

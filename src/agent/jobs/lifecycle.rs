@@ -49,6 +49,8 @@ pub struct Attempt {
     last_probe: Option<Time>,
     pub ending: Option<Ending>,
     exit: Option<Exit>,
+    /// The cluster as the job's own config has it. That of an adopted attempt is not known.
+    config_version: Option<crate::client::ConfigVersion>,
 }
 
 /// What is needed of a launch once it has started.
@@ -253,7 +255,8 @@ impl State {
         let freezes = self.attempts[&token].freezes;
         let plan =
             self.launch_builder().plan(launch, daemon, desire, freezes, log_bytes, &self.tenants.borrow())?;
-        self.attempts.entry(token).or_default().log_bytes = log_bytes;
+        let attempt = self.attempts.entry(token).or_default();
+        (attempt.log_bytes, attempt.config_version) = (log_bytes, Some(self.client.config_version()));
         self.change_tenant(token, |tenant| tenant.footprint = Some(plan.footprint.clone().into()));
         let shim = Shim::start(&self.home.paths, &outline(launch), plan).map_err(Ending::node_fault)?;
         self.follow(token, shim);
@@ -355,6 +358,21 @@ impl State {
         }
     }
 
+    /// A job may outlast the cluster's CA, its coordinators and this agent's token.
+    fn renew_job_configs(&mut self) {
+        let version = Some(self.client.config_version());
+        for attempt in
+            self.attempts.values_mut().filter(|it| it.ending.is_none() && it.config_version != version)
+        {
+            if let Some(launch) = &attempt.launch {
+                attempt
+                    .desire
+                    .send_modify(|desire| desire.client_config = Some(self.client.config_for_job(launch)));
+                attempt.config_version = version.clone();
+            }
+        }
+    }
+
     fn share_output_rate(&self) {
         let mut running = BTreeMap::<&str, u64>::new();
         self.attempts
@@ -378,6 +396,7 @@ impl State {
             self.tenants.borrow().iter().filter(|(token, it)| is_unread(token, it)).map(|it| *it.0).collect();
         unread.into_iter().for_each(|token| self.read_footprint(token));
         self.share_output_rate();
+        self.renew_job_configs();
         let orphans = self.check_runner.daemons.orphans();
         for (token, tenant) in self.tenants.borrow().iter() {
             let attempt = self.attempts.entry(*token).or_default();

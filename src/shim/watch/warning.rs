@@ -21,20 +21,14 @@ pub enum Target {
     Steps,
 }
 
-fn is_of_a_step(pid: Pid) -> bool {
-    let variables = std::fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
-    variables.split(|&byte| byte == 0).any(|variable| variable.starts_with(b"SLURM_STEP_ID="))
-}
-
 impl Warning {
     pub(super) fn targets(self, job: &Running) -> Vec<Pid> {
-        let all = || job.plan.footprint.processes(&Tree::read());
         match self.target {
-            Target::Everyone => all().into_iter().collect(),
+            Target::Everyone => job.plan.footprint.processes(&Tree::read()).into_iter().collect(),
             Target::Command => {
                 job.children.exit_of(job.own.pid).is_none().then_some(job.own.pid).into_iter().collect()
             }
-            Target::Steps => all().into_iter().filter(|&pid| is_of_a_step(pid)).collect(),
+            Target::Steps => job.in_steps(&Tree::read()).into_iter().collect(),
         }
     }
 }

@@ -20,6 +20,11 @@ const LOGIN_MARK: &str = "gpulease-variables";
 /// A job without Slurm's commands gets these from its agent. Under Slurm they are the user's own.
 const FOR_FRAMEWORKS: [&str; 4] = ["MASTER_ADDR", "MASTER_PORT", "WORLD_SIZE", "JAX_COORDINATOR_ADDRESS"];
 
+/// Whether `--export=ALL` takes a variable that is not Slurm's own to another machine.
+pub fn is_exported(name: &str) -> bool {
+    inherited::is_passed_on(name) || FOR_FRAMEWORKS.contains(&name)
+}
+
 /// The items of an `--export` list. A comma between quotes ends none, and as in Slurm the quotes stay.
 pub fn export_items(list: &str) -> Vec<&str> {
     let mut quote = None;
@@ -86,7 +91,7 @@ pub fn exported(options: &Options) -> Result<Vec<String>, Rejection> {
     let is_in_job = std::env::var_os("SLURM_JOB_ID").is_some();
     let is_slurms = |name: &str| name.starts_with("SLURM_") && !is_in_job;
     variables.extend(inherited::variables_where(|name| match has("ALL") {
-        true => inherited::is_passed_on(name) || is_slurms(name) || FOR_FRAMEWORKS.contains(&name),
+        true => is_exported(name) || is_slurms(name),
         false => is_slurms(name) || items.contains(&name),
     }));
     variables.extend(

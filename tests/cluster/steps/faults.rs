@@ -63,3 +63,21 @@ async fn a_step_whose_caller_has_died_is_ended() {
     until("the task has gone", || !is_alive(task));
     lab.sh(&format!("step --job {id}"), "true").run().exits(0);
 }
+
+#[test]
+fn a_jobs_credentials_outlast_its_agents_token() {
+    let lab = Lab::new(Cluster::bare());
+    let agent = lab.cluster.agent("a", "--simulate 1xH100");
+    let script =
+        "while :; do $G ls --config $GPULEASE_JOB_CONFIG > /dev/null; echo $? >> codes; sleep 0.1; done";
+    lab.submit("", script);
+    until("the job has called", || lab.read("codes").ends_with("0\n"));
+    drop(agent);
+    let tokens = lab.cluster.json("token list");
+    let old = tokens.as_array().unwrap().iter().find(|token| token["role"] == "agent").unwrap();
+    lab.cluster.run(&format!("token revoke {}", old["id"].as_str().unwrap())).exits(0);
+    until("the job is refused", || lab.read("codes").ends_with("1\n"));
+    std::fs::remove_file(lab.cluster.file("a.toml")).unwrap();
+    let _agent = lab.cluster.agent("a", "--simulate 1xH100");
+    until("the job is let in again", || lab.read("codes").ends_with("0\n"));
+}
