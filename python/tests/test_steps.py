@@ -28,7 +28,9 @@ def test_steps_wait_fail_and_get_signals(cluster, tmp_path):
     job = gpulease.submit(["sleep", "600"], nodes=2, first_node_only=True)
     until(lambda: gpulease.get(job).status == "running")
     with pytest.raises(gpulease.StepFailed, match=r"task 1 of step 0 .* code 5"):
-        gpulease.step(["sh", "-c", "[ $RANK = 0 ] || exit 5; exec sleep 600"], job=job, kill_on_failure=True, check=True)
+        gpulease.step(
+            ["sh", "-c", "[ $RANK = 0 ] || exit 5; exec sleep 600"], job=job, kill_on_failure=True, check=True
+        )
     with pytest.raises(gpulease.Conflict, match="needs 3 nodes"):
         gpulease.step(["true"], job=job, nodes=3)
     with ThreadPoolExecutor() as threads:

@@ -85,7 +85,9 @@ class StepFailed(Error):
 def _step_from(job: Lease, raw: Json, tasks: tuple[Task, ...] = ()) -> Step:
     nodes = tuple(job.nodes[node["rank"]] for node in raw["nodes"])
     is_running = "ended_unix_ms" not in raw
-    return Step(raw["number"], raw["name"], nodes, raw["tasks"], is_running, raw["is_cancelled"], raw.get("exit_code"), tasks)
+    return Step(
+        raw["number"], raw["name"], nodes, raw["tasks"], is_running, raw["is_cancelled"], raw.get("exit_code"), tasks
+    )
 
 
 class Caller:
@@ -108,7 +110,9 @@ class Caller:
                 result = self.send(rank, action)
                 break
             except (Unreachable, Conflict):
-                now = lease_from(patiently(lambda: self._transport.call("GetLease", {"id": self.job.id}, self._timeout)))
+                now = lease_from(
+                    patiently(lambda: self._transport.call("GetLease", {"id": self.job.id}, self._timeout))
+                )
                 if now.attempt != self.job.attempt or now.status not in _HELD:
                     raise Conflict(f"attempt {self.job.attempt} of job {self.job.id} is over") from None
                 time.sleep(0.25)
@@ -150,7 +154,9 @@ def _start(job: Lease, command: Sequence[str], options: Mapping[str, Any]) -> Js
     is_inside, extra = os.environ.get("GPULEASE_ID") == str(job.id), options.get("env", {})
     if not isinstance(extra, Mapping) or not all(name and "=" not in text("env", name) for name in extra):
         raise bad("env", extra, 'does not map names to values; write it like {"NAME": "value"}')
-    variables = [f"{name}={value}" for name, value in os.environ.items() if is_inside and name and is_utf8(name + value)]
+    variables = [
+        f"{name}={value}" for name, value in os.environ.items() if is_inside and name and is_utf8(name + value)
+    ]
     variables += [f"{name}={text(f'env[{name!r}]', value)}" for name, value in extra.items()]
     start = {"command": command, "variables": variables, "replaces_variables": is_inside, "sets_rank_variables": True}
     if is_inside or "chdir" in options:

@@ -2,6 +2,7 @@
 
 mod faults;
 mod first_node;
+mod mpi;
 mod tasks;
 
 use std::process::Command;

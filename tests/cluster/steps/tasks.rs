@@ -88,7 +88,7 @@ fn tasks_get_input_signals_and_a_terminal_and_leave_nothing_behind() {
     counting.stdin().write_all(&vec![b'x'; 1_000_000]).unwrap();
     assert_eq!(counting.wait().exits(0).stdout, "1000000\n".repeat(3));
     step("--tasks 1 --terminal", "test -t 0 && echo on a terminal").run().exits(0).says("on a terminal\r\n");
-    lab.command(&format!("step --job {id} -- no-such-program")).run().exits(127).says("was not found");
+    lab.command(&format!("step --job {id} -- ./no-such-program")).run().exits(127).says("was not found");
 
     let trapping = step("", "trap 'echo got it; exit' USR1; echo up; while :; do sleep 0.1; done").start();
     until("both tasks are up", || trapping.stdout() == "up\nup\n");
