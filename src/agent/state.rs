@@ -318,6 +318,8 @@ fn ending_to(attempt: &Attempt, ending: &Ending) -> api::Ending {
         message: ending.message.clone(),
         was_noticed: ending.was_noticed,
         ran_ms: ending.ran_ms,
+        was_killed: ending.was_killed,
+        was_out_of_memory: ending.was_out_of_memory,
         used: attempt.used(ending).as_ref().map(wire::used_to),
     }
 }

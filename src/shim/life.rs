@@ -324,5 +324,7 @@ fn conclude(job: &Running, watch: &Watch, remains: &Remains) -> Ending {
         ending = Ending::new(ending.blame, format!("{how}; {leftovers}"));
     }
     (ending.code, ending.was_noticed) = (Some(code), watch.was_noticed);
+    ending.was_killed = !matches!(exit, Some(Exit::Code(_)));
+    ending.was_out_of_memory = remains.was_out_of_memory;
     ending
 }

@@ -39,6 +39,11 @@ pub struct Ending {
     pub ran_ms: Option<u64>,
     #[serde(default)]
     pub used: super::meter::HostUse,
+    /// A signal ended its command.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub was_killed: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub was_out_of_memory: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -7,6 +7,7 @@ mod failure;
 mod install;
 pub mod options;
 mod steps;
+pub mod query;
 
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
@@ -20,6 +21,8 @@ use crate::config::ClientConfig;
 
 /// The release of Slurm whose behaviour the commands follow. Tools choose their options by it.
 pub const VERSION: &str = "22.05.8";
+
+pub const CLUSTER: &str = crate::model::SLURM_MARK.1;
 
 /// The commands that `install` links.
 pub const COMMANDS: [&str; 11] = [
@@ -68,7 +71,7 @@ impl Invocation {
             "sbatch" => batch::sbatch::main(self).await,
             "salloc" => steps::salloc::main(self).await,
             "srun" => steps::srun::main(self).await,
-            name => Err(Failure::new(format!("{name} is not available in this version"))),
+            _ => query::run(self).await,
         }
     }
 

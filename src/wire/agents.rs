@@ -8,8 +8,8 @@ use super::leases::slice_to;
 use super::maintenance::{findings_from, treatments_to};
 use super::{api, as_float, names_to, term, within};
 use crate::model::{
-    Agent, AttemptIdentity, Ending, EndingKind, Heard, Invalid, Job, Lease, Node, NodeName, OnLost, Recalled,
-    Report, Session, Span, Text, UserName, Want, limits,
+    Agent, AttemptIdentity, Ending, EndingKind, Heard, Invalid, Job, Killed, Lease, Node, NodeName, OnLost,
+    Recalled, Report, Session, Span, Text, UserName, Want, limits,
 };
 
 /// Below the range from which Linux picks ports for outgoing connections.
@@ -100,6 +100,10 @@ fn ending_from(ending: &api::Ending) -> Result<Ending, Invalid> {
         code,
         message: ending.message.as_deref().map(Text::clip),
         was_noticed: ending.was_noticed,
+        killed: ending
+            .was_out_of_memory
+            .then_some(Killed::OutOfMemory)
+            .or(ending.was_killed.then_some(Killed::Signal)),
         ran: ending.ran_ms.map(Span::millis),
         used: ending.used.as_ref().map(|used| Box::new(super::jobs::used_from(used))),
     })

@@ -1,5 +1,7 @@
 //! Jobs: on their way in, and as their owners see them.
 
+mod reasons;
+
 use std::collections::BTreeMap;
 
 use prost::Message;
@@ -336,7 +338,13 @@ pub(super) fn used_from(used: &api::Used) -> Used {
     }
 }
 
-pub(super) fn job_to(lease: &Lease, job: &Job, reason: Option<&String>, open: Option<&Charge>) -> api::Job {
+pub(super) fn job_to(
+    lease: &Lease,
+    job: &Job,
+    reason: Option<&String>,
+    obstacle: Option<&'static str>,
+    open: Option<&Charge>,
+) -> api::Job {
     let past = job.past.iter().map(|attempt| api::Attempt {
         number: attempt.number,
         token: attempt.token,
@@ -349,7 +357,12 @@ pub(super) fn job_to(lease: &Lease, job: &Job, reason: Option<&String>, open: Op
     });
     let annotations = job.spec.annotations.iter().flatten();
     let last = job.past.last().filter(|_| lease.outcome().is_some() && lease.last_grant().is_some());
+    let (reason_code, reason_user) = reasons::reason_of(lease, job, obstacle).unzip();
     api::Job {
+        reason_code: reason_code.map(Into::into),
+        reason_user: reason_user.flatten().map(ToString::to_string),
+        awaits: job.awaits.iter().map(reasons::dependency_to).collect(),
+        was_killed: last.is_some_and(|attempt| attempt.ending.killed.is_some()),
         command: Some(job.spec.summary.to_string()),
         run_as: lease.request.shape.run_as.as_deref().unwrap_or_default().into(),
         on_lost: on_lost_to(job.spec.on_lost).into(),

@@ -124,6 +124,7 @@ fn details(job: &api::Job) -> Value {
     json!({
         "command": job.command, "directory": job.directory,
         "notify": job.notify, "notify_to": job.notify_to,
+        "reason_code": job.reason_code, "reason_user": job.reason_user,
         "annotations": job.annotations, "no_requeue": job.no_requeue,
         "array_throttle": job.array_throttle, "begin": job.begin_unix_ms.map(time), "requeue_until": job.requeue_until_unix_ms.map(time),
         "continuations": job.continuations, "continuations_used": job.continuations_used,

@@ -69,6 +69,7 @@ pub fn lease_to(
     LeaseView { lease, now, reason, is_simulated, queue, effective_priority, open_charge }: LeaseView,
 ) -> LeaseMessage {
     let public_reason = reason.as_ref().map(|reason| reason.public.clone());
+    let obstacle = reason.as_ref().and_then(|reason| reason.obstacle);
     let reason = reason.map(|reason| reason.to_string());
     let (grant, job) = (lease.last_grant(), lease.job.as_deref());
     let mut shown = api::Lease {
@@ -77,7 +78,7 @@ pub fn lease_to(
         request: Some(request_to(&lease.request, lease.grace)),
         status: status_of(&lease).into(),
         outcome: outcome_of(&lease).into(),
-        job: job.map(|job| job_to(&lease, job, reason.as_ref(), open_charge.as_ref())),
+        job: job.map(|job| job_to(&lease, job, reason.as_ref(), obstacle, open_charge.as_ref())),
         reason,
         attempt: grant.map_or(job.map_or(0, |job| job.attempts_over()), |grant| grant.attempt),
         token: grant.map(|grant| grant.token),

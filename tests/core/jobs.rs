@@ -44,7 +44,15 @@ impl Cluster {
     }
 
     pub fn finish(&mut self, name: &str, token: FencingToken, kind: EndingKind) {
-        let ending = Ending { kind, code: None, message: None, was_noticed: false, ran: None, used: None };
+        let ending = Ending {
+            kind,
+            code: None,
+            message: None,
+            was_noticed: false,
+            ran: None,
+            used: None,
+            killed: None,
+        };
         self.hear(Report { ended: vec![(token, 0, ending)], ..self.report_of(name) });
     }
 
@@ -157,6 +165,7 @@ fn the_ending_of_another_jobs_attempt_with_the_same_token_is_not_taken_for_this_
         was_noticed: false,
         ran: None,
         used: None,
+        killed: None,
     };
     cluster.hear(Report { ended: vec![(1, 3, ending)], identities, ..cluster.report_of("n") });
     let lease = cluster.replica.lease(1).unwrap();
@@ -248,6 +257,7 @@ fn jobs_that_keep_ending_do_not_starve_other_calls_behind_a_long_queue() {
             was_noticed: false,
             ran: None,
             used: None,
+            killed: None,
         };
         let report = Report {
             ended: Vec::from_iter(running.map(|token| (token, 0, ending))),

@@ -137,7 +137,7 @@ fn record_attempts(planner: &mut Planner, report: &Report) -> Result<(), Refusal
             planner.weigh(&part, ending, is_own_fault);
             let ending = match planner.ledger().format() >= CHARGES_FORMAT {
                 true => ending.clone(),
-                false => Ending { ran: None, used: None, ..ending.clone() },
+                false => Ending { ran: None, used: None, killed: None, ..ending.clone() },
             };
             apply(planner, Command::Finish { part, ending })?;
         }

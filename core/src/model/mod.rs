@@ -42,8 +42,8 @@ pub use lease::constraint::Constraint;
 pub use lease::defaults::HostAmounts;
 pub use lease::holder::Holder;
 pub use lease::job::{
-    Attempt, Blob, BlobId, Condition, Dependency, Ending, EndingKind, Job, JobAsk, JobSpec, Leases, OnLost,
-    Pause, Program, Progress, Standing, Target,
+    Attempt, Blob, BlobId, Condition, Dependency, Ending, EndingKind, Job, JobAsk, JobSpec, Killed, Leases,
+    OnLost, Pause, Program, Progress, Standing, Target,
 };
 pub use lease::notification::{ArrayReport, FailedMember, News, Notification, Notify, NotifyOn, Recipient};
 pub use lease::reliance::{less_margins, rely_for};

@@ -11,11 +11,13 @@ pub struct Reason {
     pub public: String,
     /// How a job's last attempt ended. That may quote the job's command, a path or its output.
     pub last_attempt: Option<String>,
+    /// For programs: what the scheduler has found in the way of a pending job, as one word.
+    pub obstacle: Option<&'static str>,
 }
 
 impl Reason {
     pub fn public(text: impl Into<String>) -> Reason {
-        Reason { public: text.into(), last_attempt: None }
+        Reason { public: text.into(), last_attempt: None, obstacle: None }
     }
 
     pub fn after(self, attempt: &Attempt) -> Reason {

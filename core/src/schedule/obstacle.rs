@@ -65,6 +65,22 @@ impl Obstacle {
             || matches!(self, Obstacle::Limit { .. } | Obstacle::Reserve { .. })
     }
 
+    /// For programs, which depend on these words.
+    pub fn word(&self) -> &'static str {
+        match self {
+            Obstacle::NoRoom | Obstacle::Spread | Obstacle::KeptCpus => "resources",
+            Obstacle::ReservedForJob(_) | Obstacle::Behind { .. } => "behind",
+            Obstacle::Reserved(_) => "reservation",
+            Obstacle::Excluded(_) => "excluded",
+            Obstacle::Share { .. } => "user_limit",
+            Obstacle::Throttle(_) => "throttle",
+            Obstacle::Limit { .. } => "queue_limit",
+            Obstacle::Budget { .. } => "budget",
+            Obstacle::Reserve { .. } => "class_reserve",
+            Obstacle::Pinned { .. } => "guaranteed",
+        }
+    }
+
     pub fn describe(&self, ledger: &Ledger, user: &UserName, shape: &Shape) -> String {
         match self {
             Obstacle::NoRoom => format!("not enough free resources for {shape}"),

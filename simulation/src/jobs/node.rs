@@ -208,6 +208,7 @@ impl Machine {
                     was_noticed,
                     ran: None,
                     used: None,
+                    killed: None,
                 },
             );
         }
@@ -263,6 +264,7 @@ impl Machine {
                     was_noticed: true,
                     ran: None,
                     used: None,
+                    killed: None,
                 },
             ),
             (Step::Retire, _) => drop(self.endings.remove(&token)),

@@ -70,6 +70,9 @@ impl Batch {
         for (name, pattern) in [("stdout", &files.shown_output), ("stderr", &files.shown_error)] {
             allocation.annotate(name, &std::path::Path::new(directory).join(pattern).to_string_lossy());
         }
+        if let Some(script) = std::path::absolute(path).ok().filter(|path| path.is_file()) {
+            allocation.annotate("command", &script.to_string_lossy());
+        }
         let truncates = !options.text("open-mode").is_some_and(|mode| mode.starts_with(['a', 'A']));
 
         let environment = allocation.call.environment.get_or_insert_default();

@@ -283,7 +283,15 @@ fn a_failure_with_an_xid_of_the_jobs_own_is_no_strike() {
         let ended = vec![(
             token,
             0,
-            Ending { kind: Failed, code: Some(1), message: None, was_noticed: false, ran: None, used: None },
+            Ending {
+                kind: Failed,
+                code: Some(1),
+                message: None,
+                was_noticed: false,
+                ran: None,
+                used: None,
+                killed: None,
+            },
         )];
         let report =
             Report { ended, xids: vec![(token, code)], ..Report::of("n".into(), rig.on("n").agent, 0) };

@@ -22,7 +22,8 @@ impl Rig {
         let lease = self.lease(id);
         let (kind, was_noticed, ran) =
             (EndingKind::Succeeded, lease.notice().is_some(), Some(Span::secs(seconds)));
-        let ending = Ending { kind, code: Some(0), message: None, was_noticed, ran, used: None };
+        let ending =
+            Ending { kind, code: Some(0), message: None, was_noticed, ran, used: None, killed: None };
         self.report_with("n", vec![(lease.token_on(&"n".into()).unwrap(), 0, ending)]);
     }
 

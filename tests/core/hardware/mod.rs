@@ -197,7 +197,11 @@ impl Rig {
         let token = self.lease(id).token_on(&name.into()).expect("it is at work there");
         self.report_with(
             name,
-            vec![(token, 0, Ending { kind, code: None, message: None, was_noticed, ran: None, used: None })],
+            vec![(
+                token,
+                0,
+                Ending { kind, code: None, message: None, was_noticed, ran: None, used: None, killed: None },
+            )],
         );
     }
 

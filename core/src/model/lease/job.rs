@@ -267,6 +267,19 @@ pub struct Ending {
     /// The ledger adds this to the job's, and keeps it nowhere else.
     #[n(5)]
     pub used: Option<Box<Used>>,
+    #[n(6)]
+    pub killed: Option<Killed>,
+}
+
+/// What ended a command that did not exit by itself. A code above 128 does not tell, since a shell passes it on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
+#[cbor(index_only)]
+pub enum Killed {
+    #[n(0)]
+    Signal,
+    /// It, or one of its processes.
+    #[n(1)]
+    OutOfMemory,
 }
 
 /// From the lightest to the gravest.
@@ -457,7 +470,15 @@ impl Job {
 impl Ending {
     pub fn lost(message: impl fmt::Display) -> Ending {
         let message = Some(Text::clip(&message.to_string()));
-        Ending { kind: EndingKind::Lost, code: None, message, was_noticed: false, ran: None, used: None }
+        Ending {
+            kind: EndingKind::Lost,
+            code: None,
+            message,
+            was_noticed: false,
+            ran: None,
+            used: None,
+            killed: None,
+        }
     }
 }
 

@@ -37,7 +37,9 @@ impl Command {
             Command::Halt(_) | Command::Recover { .. } => (6, "a halt"),
             Command::SetCalendar(CalendarState { starts: Some(_), .. })
             | Command::Finish {
-                ending: Ending { ran: Some(_), .. } | Ending { used: Some(_), .. }, ..
+                ending:
+                    Ending { ran: Some(_), .. } | Ending { used: Some(_), .. } | Ending { killed: Some(_), .. },
+                ..
             } => (CHARGES_FORMAT, "this"),
             Command::ChangeCa(_) => (ROTATION_FORMAT, "rotating the CA"),
             Command::RevokeInvitation(_) => (ROTATION_FORMAT, "revoking a join token"),

@@ -139,7 +139,7 @@ pub(crate) fn of_pending(ledger: &Ledger, lease: &Lease, obstacle: &Obstacle) ->
             .or_else(|| set_aside(ledger, lease))
             .unwrap_or_default();
     }
-    after_requeue(lease, text)
+    Reason { obstacle: Some(obstacle.word()), ..after_requeue(lease, text) }
 }
 
 fn after_requeue(lease: &Lease, public: String) -> Reason {
