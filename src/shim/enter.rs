@@ -144,6 +144,8 @@ impl Entry {
             let _unread = writeln!(io::stderr(), "gpulease: the job runs in {copy}");
         }
         if self.is_placeholder {
+            // Steps wait for this, as they do for a command's line to close.
+            let _the_shim_has_gone = line.shutdown(std::net::Shutdown::Both);
             return wait_to_be_killed().map_err(|error| Ending::node_fault(error.into()));
         }
         std::env::set_current_dir(&self.directory)

@@ -11,11 +11,9 @@
 pub mod account;
 pub mod cgroup;
 pub mod container;
-mod device_filter;
 pub mod enter;
 mod fork;
 pub mod fork_server;
-mod freezer;
 mod leftovers;
 mod life;
 pub mod log;

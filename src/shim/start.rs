@@ -12,7 +12,7 @@ use super::{CHECKPOINT_FILE, NOTICE_FILE, Plan, Variable};
 use crate::config::files::{self, at};
 
 const CONFIG_FILE: &str = "client.toml";
-const SLURM_DIR: &str = "slurm-commands";
+const SLURM_DIR: &str = "gpulease-slurm-links";
 const SLURM_COMMANDS: [&str; 11] = [
     "sacct", "sacctmgr", "salloc", "sbatch", "scancel", "scontrol", "sinfo", "squeue", "srun", "sshare",
     "sstat",
@@ -28,13 +28,22 @@ fn link_slurm_commands(dir: &Path) -> io::Result<()> {
     SLURM_COMMANDS.iter().try_for_each(|name| std::os::unix::fs::symlink(&program, dir.join(name)))
 }
 
-/// Puts this attempt's links first. Those that another job or node has left on the path are of no use here.
-fn put_slurm_commands_on_path(variables: &mut BTreeMap<String, String>, files: &Path) {
+/// Puts this attempt's links first, if it has any. Those that another job or node has left on the path are not for it.
+fn set_slurm_links_on_path(variables: &mut BTreeMap<String, String>, plan: &Plan) {
     if let Some(path) = variables.get_mut("PATH") {
-        let own = files.join(SLURM_DIR).to_string_lossy().into_owned();
+        let own = plan
+            .has_slurm_commands
+            .then(|| plan.footprint.files.join(SLURM_DIR).to_string_lossy().into_owned());
         let others = path.split(':').filter(|dir| !Path::new(dir).ends_with(SLURM_DIR));
-        *path = [own.as_str()].into_iter().chain(others).collect::<Vec<_>>().join(":");
+        *path = own.as_deref().into_iter().chain(others).collect::<Vec<_>>().join(":");
     }
+}
+
+/// Whether these words of a `#!` line start a login shell, such as `/bin/bash -l`.
+fn is_login_shell(words: &[String]) -> bool {
+    let [shell, flags] = words else { return false };
+    ["bash", "dash", "ksh", "sh", "zsh"].iter().any(|name| Path::new(shell).ends_with(name))
+        && (flags == "--login" || (flags.starts_with('-') && !flags.starts_with("--") && flags.contains('l')))
 }
 
 /// Makes the job's cgroup and files. Their directory stays the shim's, so the job can put no link in it.
@@ -86,7 +95,7 @@ pub fn write_notice(dir: &Path, grace: std::time::Duration) -> io::Result<()> {
 
 /// The job's own command. A script is given to its interpreter, since its disk may allow no programs.
 pub fn own_command(plan: &Plan) -> Vec<String> {
-    if plan.is_held_only && plan.footprint.is_apart() {
+    if plan.is_held_only && plan.footprint.container.is_some() {
         return ["sh", "-c", HOLD_CONTAINER].map(Into::into).into();
     }
     if plan.script.is_empty() {
@@ -96,8 +105,12 @@ pub fn own_command(plan: &Plan) -> Vec<String> {
     let first_line = script.lines().next().and_then(|line| line.strip_prefix("#!")).map(str::trim);
     let interpreter = first_line.filter(|line| !line.is_empty()).unwrap_or("/bin/sh");
     let path = plan.footprint.files.join("script").to_string_lossy().into_owned();
-    let words = interpreter.splitn(2, [' ', '\t']).map(|word| word.trim().into());
-    words.chain([path]).chain(plan.command.iter().skip(1).cloned()).collect()
+    let mut words: Vec<String> = interpreter.splitn(2, [' ', '\t']).map(|word| word.trim().into()).collect();
+    // The system's profile may set the path afresh, so the links are put back before the script is read.
+    if plan.has_slurm_commands && is_login_shell(&words) {
+        words.extend(["-c".into(), format!(r#"PATH="${{0%/*}}/{SLURM_DIR}:$PATH"; . "$0""#)]);
+    }
+    words.into_iter().chain([path]).chain(plan.command.iter().skip(1).cloned()).collect()
 }
 
 pub fn entry(
@@ -144,12 +157,10 @@ pub fn outside_container(
     let config = footprint.files.join(CONFIG_FILE).to_string_lossy().into();
     variables.push((crate::config::JOB_CONFIG_VARIABLE.into(), config));
     let mut variables: BTreeMap<_, _> = variables.into_iter().collect();
-    if plan.has_slurm_commands {
-        put_slurm_commands_on_path(&mut variables, &footprint.files);
-    }
+    set_slurm_links_on_path(&mut variables, plan);
     Entry {
         task: None,
-        is_placeholder: plan.is_held_only && !is_exec && !footprint.is_apart(),
+        is_placeholder: plan.is_held_only && !is_exec && container.is_none(),
         preparation: None,
         mount_sources: Vec::new(),
         pinning: plan.pinning.clone(),

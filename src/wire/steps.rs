@@ -28,8 +28,10 @@ fn check_request(request: &api::StepRequest) -> Result<(), Invalid> {
     }
     within("the number of tasks", request.tasks, 0, TASKS_PER_STEP)?;
     within("the number of tasks on a node", request.tasks_per_node, 0, STEP_TASKS_PER_NODE)?;
-    let listed = request.required_nodes.len().max(request.excluded_nodes.len());
+    let listed =
+        request.required_nodes.len().max(request.excluded_nodes.len()).max(request.usable_cpus.len());
     within("the number of listed nodes", listed, 0, limits::NODES_PER_LEASE as usize)?;
+    within("usable_cpus", request.usable_cpus.iter().copied().max().unwrap_or(0), 0, TASKS_PER_STEP)?;
     within("timeout_ms", request.timeout_ms, 0, LONGEST_TIMEOUT_MS)?;
     check_wait(request.wait_ms)
 }

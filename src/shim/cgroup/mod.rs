@@ -1,5 +1,6 @@
 //! A job's cgroup: one directory on v2, or one for each controller on v1.
 
+mod device_filter;
 mod parent;
 pub mod scope;
 
@@ -10,7 +11,6 @@ use std::path::{Path, PathBuf};
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 
-use super::device_filter;
 use super::pinning::CpuList;
 use crate::config::files::at;
 

@@ -21,16 +21,15 @@ pub struct JobSize {
 /// What other steps have of one node.
 #[derive(Clone, Default)]
 pub struct Taken {
+    has_all_cpus: bool,
     cpus: BTreeSet<u32>,
     gpus: BTreeSet<u32>,
 }
 
 impl Taken {
-    pub fn add(&mut self, node: &StepNode, size: JobSize) {
-        match node.cpus.is_empty() {
-            true => self.cpus.extend(0..size.cpus),
-            false => self.cpus.extend(&node.cpus),
-        }
+    pub fn add(&mut self, node: &StepNode) {
+        self.has_all_cpus |= node.cpus.is_empty();
+        self.cpus.extend(&node.cpus);
         self.gpus.extend(&node.gpus);
     }
 }
@@ -94,6 +93,12 @@ impl<'a> Placement<'a> {
         match () {
             () if gpus > self.size.gpus => (Shortage::Gpus, too_few(gpus, "GPUs", self.size.gpus)),
             () if cpus > self.size.cpus => (Shortage::Cpus, too_few(cpus, "CPUs", self.size.cpus)),
+            () if request.cpus_per_task > 0
+                && request.tasks_per_node == 0
+                && fullest <= STEP_TASKS_PER_NODE =>
+            {
+                (Shortage::Cpus, format!("the job has too few CPUs on those nodes for {} tasks", self.tasks))
+            }
             () => {
                 (Shortage::Nodes, format!("{} tasks on {nodes} nodes are too many for one node", self.tasks))
             }
@@ -110,15 +115,22 @@ impl<'a> Placement<'a> {
         }
     }
 
+    fn usable_cpus(&self, rank: u32) -> u32 {
+        self.request.usable_cpus.get(rank as usize).copied().unwrap_or(self.size.cpus)
+    }
+
     fn takes_all_cpus(&self) -> bool {
         self.request.takes_all_cpus || self.request.cpus_per_task == 0
     }
 
     /// How many tasks fit on a node, if the step has so many `nodes`.
-    fn capacity(&self, taken: &Taken, nodes: u32) -> u32 {
-        let cpus = self.size.cpus.saturating_sub(taken.cpus.len() as u32);
+    fn capacity(&self, rank: u32, taken: &Taken, nodes: u32) -> u32 {
+        let cpus = self.usable_cpus(rank).saturating_sub(taken.cpus.len() as u32);
         let gpus = self.size.gpus.saturating_sub(taken.gpus.len() as u32);
-        if (self.takes_all_cpus() && !taken.cpus.is_empty()) || gpus < self.gpus_per_node(nodes) {
+        if taken.has_all_cpus
+            || (self.takes_all_cpus() && !taken.cpus.is_empty())
+            || gpus < self.gpus_per_node(nodes)
+        {
             return 0;
         }
         let bounds = [
@@ -131,7 +143,7 @@ impl<'a> Placement<'a> {
 
     /// So many nodes, in the order of their ranks, each with its capacity.
     fn choose(&self, taken: &[Taken], nodes: u32) -> Option<Vec<(u32, u32)>> {
-        let with_capacity = |&rank: &u32| (rank, self.capacity(&taken[rank as usize], nodes));
+        let with_capacity = |&rank: &u32| (rank, self.capacity(rank, &taken[rank as usize], nodes));
         let mut all: Vec<_> = self.candidates.iter().map(with_capacity).collect();
         // Among those that could take an equal part of the tasks, the first are as good as the emptiest.
         let equal_part = self.tasks.div_ceil(nodes);
@@ -185,7 +197,7 @@ impl<'a> Placement<'a> {
             StepNode {
                 rank,
                 tasks,
-                cpus: first_free(self.size.cpus, &taken.cpus, count * cpus_per_task),
+                cpus: first_free(self.usable_cpus(rank), &taken.cpus, count * cpus_per_task),
                 gpus: first_free(self.size.gpus, &taken.gpus, count * gpus_per_task + shared_gpus),
                 cpus_per_task,
                 gpus_per_task,
@@ -220,7 +232,7 @@ mod tests {
         let (placement, mut taken) = (Placement::new(&request, SIZE).unwrap(), vec![Taken::default(); 3]);
         let mut given = Vec::new();
         while let Some([node]) = placement.beside(&taken).as_deref() {
-            taken[node.rank as usize].add(node, SIZE);
+            taken[node.rank as usize].add(node);
             given.push((node.rank, node.gpus[0]));
         }
         assert_eq!(given, [(0, 0), (0, 1), (1, 0), (1, 1), (2, 0), (2, 1)]);

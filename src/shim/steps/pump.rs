@@ -73,7 +73,24 @@ pub fn start(job: Arc<Running>, key: u64, start: StepStart) -> io::Result<Arc<Pa
 }
 
 impl Pump {
+    /// This node may still be unpacking the job's snapshot or pulling its image, while another runs the job's command.
+    fn await_job(&self) {
+        let (job, footprint) = (&self.job, &self.job.plan.footprint);
+        let is_ready = || {
+            poll(&mut [PollFd::new(job.own.line.0.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO) != Ok(0)
+                && !footprint.is_pulling()
+                && !(footprint.is_apart() && footprint.in_container(&Tree::read()).is_empty())
+        };
+        while !is_ready()
+            && job.children.exit_of(job.own.pid).is_none()
+            && !self.part.change(|state| state.is_killed)
+        {
+            std::thread::sleep(LOOK.into());
+        }
+    }
+
     fn start_tasks(&mut self, start: &StepStart) {
+        self.await_job();
         let (usual, mut opened, mut failed) = (StepTask::default(), BTreeSet::new(), Vec::new());
         let files_of =
             |task: &StepTask| task.stdout.iter().chain(&task.stderr).cloned().collect::<BTreeSet<_>>();

@@ -50,7 +50,7 @@ impl State {
     fn taken(&self, size: JobSize, overlaps: bool) -> Vec<Taken> {
         let mut taken = vec![Taken::default(); size.nodes as usize];
         let rivals = self.running.values().filter(|entry| !overlaps && !entry.overlaps);
-        rivals.flat_map(|entry| &entry.step.nodes).for_each(|node| taken[node.rank as usize].add(node, size));
+        rivals.flat_map(|entry| &entry.step.nodes).for_each(|node| taken[node.rank as usize].add(node));
         taken
     }
 

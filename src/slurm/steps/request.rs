@@ -156,6 +156,7 @@ pub fn of(
         min_nodes: least,
         max_nodes: most,
         tasks_per_node: demand.tasks_per_node.unwrap_or(0),
+        usable_cpus: cpus.to_vec(),
         required_nodes: required,
         excluded_nodes: excluded,
         cpus_per_task: if demand.overcommits { 0 } else { cpus_per_task.unwrap_or(1).max(1) },

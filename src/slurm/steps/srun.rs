@@ -159,7 +159,7 @@ impl Srun<'_> {
     /// Returns the exit code. `of_new_job` has Slurm's variables if the job was made for this step.
     async fn run_step(&self, job: &Lease, of_new_job: &[String]) -> Result<u8, Failure> {
         let directory = std::path::absolute(self.options.text("chdir").unwrap_or("."))?;
-        let cpus = variables::cpus_of(job);
+        let cpus = variables::cpus_of(job, of_new_job);
         let mut created = self.create(job, &cpus).await?;
         let mut signals = Signals::catch(&launch::CAUGHT)?;
         let _guard = Guard::of_step(&self.config, job.id, created.step.number);

@@ -37,12 +37,16 @@ fn is_described(job: &Lease) -> bool {
 }
 
 /// The job's CPUs on each of its nodes. Its variable can have fewer than it holds, since it holds the same on each.
-pub fn cpus_of(job: &Lease) -> Vec<u32> {
+pub fn cpus_of(job: &Lease, of_new_job: &[String]) -> Vec<u32> {
     let run = |item: &str| {
         let (cpus, times) = item.trim_end_matches(')').split_once("(x").unwrap_or((item, "1"));
         Some(vec![cpus.parse().ok()?; times.parse::<u32>().ok()?.min(limits::NODES_PER_LEASE) as usize])
     };
-    let told = std::env::var("SLURM_JOB_CPUS_PER_NODE").ok().filter(|_| is_described(job));
+    let planned = of_new_job.iter().find_map(|variable| variable.strip_prefix("SLURM_JOB_CPUS_PER_NODE="));
+    let told = std::env::var("SLURM_JOB_CPUS_PER_NODE")
+        .ok()
+        .filter(|_| is_described(job))
+        .or(planned.map(Into::into));
     let told =
         told.and_then(|list| list.split(',').map(run).collect::<Option<Vec<_>>>()).map(|runs| runs.concat());
     let held = || job.slices.iter().map(|slice| slice.cpu_milli.div_ceil(1_000).max(1) as u32).collect();
@@ -82,7 +86,7 @@ pub fn exported(options: &Options, job: &Lease, of_new_job: &[String]) -> Vec<St
         items.iter().filter(|item| item.find('=').is_some_and(|at| at > 0)).map(|item| item.to_string()),
     );
     if !is_described(job) {
-        variables.push(format!("SLURM_JOB_CPUS_PER_NODE={}", compress_counts(&cpus_of(job))));
+        variables.push(format!("SLURM_JOB_CPUS_PER_NODE={}", compress_counts(&cpus_of(job, of_new_job))));
         variables.extend(of_new_job.iter().cloned().chain(of_running_job(job)));
     }
     variables

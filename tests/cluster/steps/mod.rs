@@ -2,7 +2,7 @@
 
 mod faults;
 mod first_node;
-mod mpi;
+mod slurm;
 mod tasks;
 
 use std::process::Command;

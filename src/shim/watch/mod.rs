@@ -1,5 +1,6 @@
 //! Watches over a running job: its notice, its signals and its deadlines.
 
+pub mod freezer;
 pub mod warning;
 
 use std::fs::File;
@@ -12,7 +13,7 @@ use std::time::Duration;
 use nix::libc;
 use warning::Target;
 
-use super::freezer::Frozen;
+use self::freezer::Frozen;
 use super::meter::Meter;
 use super::orders::Running;
 use super::record::Ending;

@@ -1,4 +1,4 @@
-//! MPI programs in a Slurm script. `tests/slurm` compares the rest of `srun` with Slurm's own.
+//! MPI programs and login shells in Slurm scripts. `tests/slurm` compares the rest of `srun` with Slurm's own.
 
 use std::process::Command;
 
@@ -62,4 +62,14 @@ fn tasks_exchange_values_through_pmi2() {
     let Some(out) = output_of("srun --mpi=pmi2", "cc program.c -lpmi2 -o program", EXCHANGE) else { return };
     let expected = (0..4).map(|rank| format!("{rank} of 4: from {} (vector,(0,2,2))\n", (rank + 1) % 4));
     assert_eq!(out, expected.collect::<String>());
+}
+
+#[test]
+fn a_login_shell_keeps_slurms_commands_and_tasks_lie_as_the_job_says() {
+    let lab = Lab::new(Cluster::single("2x1xH100"));
+    let script = "#!/bin/bash -l\n#SBATCH -N2 -n4 -o out -e err\n\
+        echo $1 $SLURM_TASKS_PER_NODE; srun printenv SLURM_NODEID | sort | xargs; exit 3\n";
+    lab.cluster.write("work/job.sh", script);
+    lab.command("slurm sbatch --wait job.sh word").env("HOME", lab.cluster.file("work")).run().exits(3);
+    assert_eq!(lab.read("out"), "word 3,1\n0 0 0 1\n", "{}", lab.read("err"));
 }

@@ -9,11 +9,11 @@ use std::collections::BTreeSet;
 use nix::libc;
 use nix::unistd::Pid;
 
-use super::Footprint;
-use super::watch::{IDLE, LOOK};
+use super::{IDLE, LOOK};
 use crate::client::now;
 use crate::model::{Span, Time};
 use crate::process::tree::{self, Tree};
+use crate::shim::Footprint;
 
 pub struct Frozen {
     pub since: Time,
