@@ -9,7 +9,6 @@ mod output;
 pub mod terminal;
 
 use std::io::Read;
-use std::path::Path;
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
@@ -131,6 +130,7 @@ pub struct Run {
 }
 
 /// Tells a job's notice from other signals. Each node gives the notice to its own tasks, so it must not be passed on.
+/// It may also reach a caller that was started after the notice, to save the job's work.
 struct Notice {
     file: Option<std::path::PathBuf>,
     signal: Option<Signal>,
@@ -196,7 +196,7 @@ impl Run {
                 tokio::time::sleep(KEEPALIVE).await;
             }
         });
-        let file = std::env::var_os("GPULEASE_NOTICE_FILE").filter(|file| !Path::new(file).exists());
+        let file = std::env::var_os("GPULEASE_NOTICE_FILE");
         let notice = Notice { file: file.map(Into::into), signal: None };
         Run { step, handle, controls, news, _tasks: tasks, highest_code: 0, notice }
     }

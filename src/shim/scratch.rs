@@ -29,6 +29,22 @@ impl Scratch {
         Scratch(parent.join(format!("{PREFIX}{}", crate::config::random_hex(RANDOM_BYTES))))
     }
 
+    /// The same path on each of a job's nodes, so that a script can copy files to its `$TMPDIR` on all of them.
+    /// `None` if the name is taken, as it is where the nodes share a machine.
+    pub fn claim(parent: &Path, key: &str) -> Option<Scratch> {
+        let suffix = key.get(..2 * RANDOM_BYTES).filter(|suffix| hex::decode(suffix).is_ok())?;
+        let path = parent.join(format!("{PREFIX}{suffix}"));
+        fs::DirBuilder::new().mode(0o700).create(&path).ok().map(|()| Scratch(path))
+    }
+
+    /// Whether the agent has made it, and no shim has used it.
+    fn is_claimed(&self) -> bool {
+        let is_untouched = |dir: fs::Metadata| {
+            dir.is_dir() && dir.uid() == Uid::effective().as_raw() && dir.mode() & 0o777 == 0o700
+        };
+        self.0.symlink_metadata().is_ok_and(is_untouched)
+    }
+
     pub fn tmp(&self) -> PathBuf {
         self.0.join("tmp")
     }
@@ -40,7 +56,9 @@ impl Scratch {
 
     /// Returns a lock, which keeps systemd-tmpfiles from deleting the old files of a long job.
     pub fn create(&self, account: &Account) -> io::Result<File> {
-        fs::DirBuilder::new().mode(0o700).create(&self.0).map_err(at(&self.0))?;
+        if !self.is_claimed() {
+            fs::DirBuilder::new().mode(0o700).create(&self.0).map_err(at(&self.0))?;
+        }
         account.make_private_dir(&self.tmp())?;
         fs::set_permissions(&self.0, fs::Permissions::from_mode(0o711))?;
         let lock = File::open(&self.0)?;

@@ -194,6 +194,8 @@ pub fn launch_to(
         grace_ms: lease.grace.as_millis(),
         program: if held_program.is_some() { too_old().encode_to_vec() } else { blobs[0].into() },
         held_program,
+        scratch_key: (lease.command_node().is_some() && grant.slices.len() > 1)
+            .then(|| super::hash_secret(&format!("{} {}", first.1.agent.id, grant.token)).id()),
         environment: blobs[1].into(),
         slice: Some(slice_to(&grant.slices[rank])),
         has_default_cpus: lease.request.shape.has_default_cpus(),

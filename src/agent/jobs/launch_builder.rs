@@ -152,7 +152,9 @@ impl LaunchBuilder<'_> {
         let container =
             ContainerBuilder { settings: self.settings, machine: self.machine, gpus: &gpus, instance };
         let container = container.build(&name, &launch.run_as, &program, &environment)?;
-        let scratch = Scratch::within(&self.settings.scratch_dir);
+        let shared =
+            launch.scratch_key.as_ref().and_then(|key| Scratch::claim(&self.settings.scratch_dir, key));
+        let scratch = shared.unwrap_or_else(|| Scratch::within(&self.settings.scratch_dir));
         let (core_charge, pinning) = self.cores(launch, &gpus, others);
         let own = environment.variables.iter().filter_map(|it| it.split_once('='));
         let own: Vec<Variable> = own.map(|(name, value)| (name.into(), value.into())).collect();

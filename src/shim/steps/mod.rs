@@ -49,6 +49,10 @@ pub struct Steps {
     agent: Arc<()>,
 }
 
+/// The steps that ran at one moment.
+#[derive(Default)]
+pub struct StepSet(Vec<Arc<Part>>);
+
 /// When a step's caller is taken for dead.
 struct Liveness {
     heard_at: Instant,
@@ -217,8 +221,16 @@ impl Running {
         all.filter(is_theirs).flat_map(|pid| tree.below(pid).into_iter().chain([pid])).collect()
     }
 
+    pub(super) fn running_steps(&self) -> StepSet {
+        StepSet(self.steps.running())
+    }
+
+    pub(super) fn in_these_steps(&self, steps: &StepSet, tree: &Tree) -> BTreeSet<Pid> {
+        self.processes_of(&steps.0, tree)
+    }
+
     pub(super) fn in_steps(&self, tree: &Tree) -> BTreeSet<Pid> {
-        self.processes_of(&self.steps.running(), tree)
+        self.in_these_steps(&self.running_steps(), tree)
     }
 
     pub(super) fn outside_steps(&self, tree: &Tree) -> BTreeSet<Pid> {

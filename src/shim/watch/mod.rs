@@ -72,6 +72,8 @@ pub struct Watch {
     signal_targets: Option<SignalTargets>,
     /// The same among the steps' tasks. They are apart, since their caller waits for them, and they save nothing for it.
     task_targets: Option<SignalTargets>,
+    /// A step that is started later is there to save the job's work.
+    noticed_steps: super::steps::StepSet,
     /// The job's command has ended on another node.
     is_released: bool,
     /// As it was last replaced.
@@ -123,8 +125,10 @@ impl Watch {
             let wait = match &watch.frozen {
                 Some(frozen) => frozen.look_at - now(),
                 None => {
-                    let (others, tasks) =
-                        (|tree: &Tree| job.outside_steps(tree), |tree: &Tree| job.in_steps(tree));
+                    let (others, tasks) = (
+                        |tree: &Tree| job.outside_steps(tree),
+                        |tree: &Tree| job.in_these_steps(&watch.noticed_steps, tree),
+                    );
                     watch.signal_targets = watch.signal_targets.and_then(|it| it.tell_the_rest(others));
                     watch.task_targets = watch.task_targets.and_then(|it| it.tell_the_rest(tasks));
                     let next = watch.fence.into_iter().chain(watch.kill_at).min();
@@ -294,7 +298,9 @@ impl Watch {
             None => {
                 let tree = Tree::read();
                 if is_notice {
-                    let (others, tasks) = (job.outside_steps(&tree), job.in_steps(&tree));
+                    self.noticed_steps = job.running_steps();
+                    let (others, tasks) =
+                        (job.outside_steps(&tree), job.in_these_steps(&self.noticed_steps, &tree));
                     self.signal_targets = SignalTargets::of(&others, &tree, number).tell();
                     self.task_targets = SignalTargets::of(&tasks, &tree, number).tell();
                 } else {

@@ -5,7 +5,7 @@ use std::net::UdpSocket;
 use super::request::is_typed;
 use crate::config::ClientConfig;
 use crate::launch;
-use crate::model::{SLURM_MARK, host_list, limits};
+use crate::model::{DEFAULTS_VARIABLE, SLURM_MARK, host_list, limits};
 use crate::process::inherited;
 use crate::slurm::allocation::layout::compress_counts;
 use crate::slurm::batch::environment::export_items;
@@ -78,6 +78,8 @@ pub fn exported(options: &Options, job: &Lease, of_new_job: &[String]) -> Vec<St
     let is_on_its_node = std::env::var("GPULEASE_ID").is_ok_and(|id| id == job.id.to_string());
     let is_wanted = |name: &str| match name.starts_with("SLURM_") || items.contains(&name) {
         true => !OF_GPUS.contains(&name),
+        // It tells each node which of the others are true only here.
+        false if name == DEFAULTS_VARIABLE => is_on_its_node,
         false => takes_all && (is_on_its_node || crate::slurm::batch::environment::is_exported(name)),
     };
     let mut variables = launch::own_variables();

@@ -76,3 +76,25 @@ fn a_job_acts_as_its_owner_with_a_users_rights_until_its_attempt_is_over() {
     cluster.write("forged.toml", &text.replace(&signature[..64], &"0".repeat(64)));
     cluster.run("ls --config forged.toml").exits(1).says("are no longer good");
 }
+
+#[test]
+fn a_jobs_temporary_directory_has_one_name_on_all_its_nodes() {
+    let lab = Lab::new(Cluster::bare());
+    let _agents = ["a", "b"].map(|name| {
+        std::fs::create_dir(lab.cluster.file(&format!("disk-{name}"))).unwrap();
+        lab.cluster.agent(
+            name,
+            &format!(
+                "--simulate 1xH100 --scratch-dir {}",
+                lab.cluster.file(&format!("disk-{name}")).display()
+            ),
+        )
+    });
+    let ran = lab
+        .sh("run --nodes 2 --first-node-only", "$G step -- sh -c 'touch $TMPDIR/x && echo $TMPDIR' | sort")
+        .run()
+        .exits(0);
+    let (first, second) = ran.stdout.split_once('\n').unwrap();
+    assert_eq!(first.replace("disk-a", "disk-b"), second.trim_end());
+    assert!(first.contains("disk-a") && !std::path::Path::new(first).exists());
+}

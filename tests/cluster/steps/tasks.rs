@@ -105,7 +105,7 @@ fn each_task_gets_the_jobs_notice_once_and_time_to_save() {
     let lab = Lab::new(Cluster::single("2x2xH100"));
     let task = "trap 'echo notice >> log; sleep 0.5; echo saved >> log; exit' TERM; echo up >> log; while :; do sleep 0.1; done";
     lab.cluster.write("task.sh", task);
-    let script = "trap : TERM; $G step -- sh ../task.sh; $G step -- sh -c 'echo after >> log'";
+    let script = "trap : TERM; $G step -- sh ../task.sh; $G step -- sh -c 'sleep 1; echo after >> log'";
     let id = lab.submit(&format!("{JOB} --grace 10m"), script);
     until("both tasks are up", || lab.read("log") == "up\nup\n");
     lab.command(&format!("cancel {id}")).run().exits(0);
