@@ -13,9 +13,9 @@ use crate::config::files::{self, at};
 
 const CONFIG_FILE: &str = "client.toml";
 const SLURM_DIR: &str = "gpulease-slurm-links";
-const SLURM_COMMANDS: [&str; 11] = [
-    "sacct", "sacctmgr", "salloc", "sbatch", "scancel", "scontrol", "sinfo", "squeue", "srun", "sshare",
-    "sstat",
+const SLURM_COMMANDS: [&str; 12] = [
+    "sacct", "sacctmgr", "salloc", "sbatch", "sbcast", "scancel", "scontrol", "sinfo", "squeue", "srun",
+    "sshare", "sstat",
 ];
 /// Keeps a container alive for steps, whatever signal the job gets.
 const HOLD_CONTAINER: &str =

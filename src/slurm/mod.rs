@@ -25,9 +25,9 @@ pub const VERSION: &str = "22.05.8";
 pub const CLUSTER: &str = crate::model::SLURM_MARK.1;
 
 /// The commands that `install` links.
-pub const COMMANDS: [&str; 11] = [
-    "sacct", "sacctmgr", "salloc", "sbatch", "scancel", "scontrol", "sinfo", "squeue", "srun", "sshare",
-    "sstat",
+pub const COMMANDS: [&str; 12] = [
+    "sacct", "sacctmgr", "salloc", "sbatch", "sbcast", "scancel", "scontrol", "sinfo", "squeue", "srun",
+    "sshare", "sstat",
 ];
 
 /// One call of one of Slurm's commands.
@@ -70,6 +70,7 @@ impl Invocation {
         match self.name {
             "sbatch" => batch::sbatch::main(self).await,
             "salloc" => steps::salloc::main(self).await,
+            "sbcast" => steps::sbcast::main(self).await,
             "srun" => steps::srun::main(self).await,
             _ => query::run(self).await,
         }

@@ -1,4 +1,4 @@
-//! `srun` and `salloc`.
+//! `srun`, `salloc` and `sbcast`.
 //!
 //! [`srun`] finds its job, or has [`held`] make one. It turns its options into a [`request`] for a step, gives the
 //! tasks their [`variables`], [`files`] and [`programs`], and then [`follow`]s them as Slurm does.
@@ -10,6 +10,7 @@ mod pmi;
 mod programs;
 mod request;
 pub mod salloc;
+pub mod sbcast;
 pub mod srun;
 mod variables;
 

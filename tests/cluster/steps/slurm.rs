@@ -1,4 +1,4 @@
-//! MPI programs and login shells in Slurm scripts. `tests/slurm` compares the rest of `srun` with Slurm's own.
+//! MPI programs, `sbcast` and login shells in Slurm scripts. `tests/slurm` compares the rest of `srun` with Slurm's own.
 
 use std::process::Command;
 
@@ -72,4 +72,15 @@ fn a_login_shell_keeps_slurms_commands_and_tasks_lie_as_the_job_says() {
     lab.cluster.write("work/job.sh", script);
     lab.command("slurm sbatch --wait job.sh word").env("HOME", lab.cluster.file("work")).run().exits(3);
     assert_eq!(lab.read("out"), "word 3,1\n0 0 0 1\n", "{}", lab.read("err"));
+}
+
+#[test]
+fn sbcast_copies_a_file_whole_and_replaces_one_only_if_forced() {
+    let lab = Lab::new(Cluster::single("2x1xH100"));
+    let script = "#!/bin/sh\n#SBATCH -N2 -o out -e err\nseq 200000 > source; chmod 750 source; echo old > copy\n\
+        sbcast source copy || cat copy; sbcast -f source copy && cmp source copy && stat -c %a copy*\n";
+    lab.cluster.write("work/job.sh", script);
+    lab.command("slurm sbatch --wait job.sh").run().exits(0);
+    assert_eq!(lab.read("out"), "old\n750\n", "{}", lab.read("err"));
+    assert!(lab.read("err").contains("File exists"));
 }
