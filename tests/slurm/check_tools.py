@@ -11,7 +11,6 @@ import tempfile
 import time
 from pathlib import Path
 
-from sandbox import as_user
 from schedulers import SCHEDULERS, site_with
 
 WORK = Path(__file__).resolve().parent / "tools"
@@ -48,12 +47,13 @@ def check(name: str, environments: Path, scheduler: str) -> bool:
             shutil.copy(file, directory)
         site.variables["PATH"] = f"{programs}:{site.variables['PATH']}"
         started = time.monotonic()
-        words = site.enter(as_user(["timeout", "--kill-after=5", str(PATIENCE), *command.split()]), directory)
+        words = site.enter_as_user(["timeout", "--kill-after=5", str(PATIENCE), *command.split()], directory)
         passed = subprocess.run(words, stdin=subprocess.DEVNULL, check=False).returncode == 0
         if not passed:
-            for log in sorted(path for path in directory.rglob("*") if path.suffix in (".out", ".err", ".log")):
+            for log in sorted(path for path in site.home.rglob("*") if path.suffix in (".out", ".err", ".log")):
                 lines = log.read_text(errors="replace").splitlines()[-15:]
-                print(log.relative_to(directory), *lines, sep="\n    ")
+                print(log.relative_to(site.home), *lines, sep="\n    ")
+            subprocess.run(site.enter_as_user(["sacct"]), check=False)
     print(f"{name}: {'passed' if passed else 'FAILED'} in {time.monotonic() - started:.0f} s", flush=True)
     return passed
 

@@ -12,7 +12,6 @@ from fnmatch import fnmatch
 
 import casebook
 from runner import run
-from sandbox import as_user
 from schedulers import SCHEDULERS, site_with
 
 
@@ -36,7 +35,7 @@ def main() -> int:
     args = parser.parse_args()
     if args.shell:
         with site_with(args.shell) as site:
-            return subprocess.run(site.enter(as_user(["bash"]), site.home), check=False).returncode
+            return subprocess.run(site.enter_as_user(["bash"]), check=False).returncode
 
     every = casebook.read()
     cases = [c for c in every if any(fnmatch(name, given) for name in (c.name, c.file.stem) for given in args.names)]

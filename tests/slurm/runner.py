@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from casebook import Case, tidy
-from sandbox import USER, Sandbox, as_user
+from sandbox import USER, Sandbox
 from schedulers import site_with
 
 HERE = Path(__file__).resolve().parent
@@ -40,14 +40,14 @@ def run_case(site: Sandbox, case: Case, patience: int) -> str:
     limit = ["timeout", "--kill-after=5", str(patience + 90 * case.name.startswith("slow-"))]
     # A file and not a pipe, which a process that is left behind would keep open.
     with output.open("a") as file:
-        command = site.enter(as_user([*limit, "bash", script]), directory)
+        command = site.enter_as_user([*limit, "bash", script], directory)
         if subprocess.run(command, stdin=subprocess.DEVNULL, stdout=file, stderr=file, check=False).returncode in (
             124,
             137,
         ):
             file.write("[the case did not end]\n")
     answer = normalize(output.read_text(errors="replace"), directory)
-    if not site.succeeds(*as_user([*limit, "sh", "-c", CLEAN_UP])):
+    if subprocess.run(site.enter_as_user([*limit, "sh", "-c", CLEAN_UP]), capture_output=True, check=False).returncode:
         answer += "[its jobs could not be cancelled]\n"
     return answer
 

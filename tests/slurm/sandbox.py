@@ -64,9 +64,7 @@ class Sandbox:
     def __init__(self, directory: Path, first_process: int) -> None:
         self.directory = directory
         self.home = directory / "home"
-        # What the user's commands get. A scheduler adds to it.
-        self.variables = {"PATH": SYSTEM_PATH, "HOME": str(self.home), "USER": USER, "LOGNAME": USER}
-        self.variables |= {"SHELL": "/bin/bash", "LANG": "C.UTF-8", "TZ": "UTC"}
+        self.variables = {"PATH": SYSTEM_PATH, "HOME": str(directory), "LANG": "C.UTF-8", "TZ": "UTC"}
         self.daemons: list[subprocess.Popen[bytes]] = []
         user_namespace = [] if IS_ROOT else ["--user", "--preserve-credentials"]
         self._nsenter = ["nsenter", f"--target={first_process}", *user_namespace, *NAMESPACES]
@@ -75,6 +73,10 @@ class Sandbox:
         """The command that runs `words` inside, as root."""
         variables = [f"{name}={value}" for name, value in self.variables.items()]
         return [*self._nsenter, "env", "-i", f"--chdir={where or self.directory}", *variables, *words]
+
+    def enter_as_user(self, words: Words, where: Path | None = None) -> Words:
+        login = [f"HOME={self.home}", f"USER={USER}", f"LOGNAME={USER}", "SHELL=/bin/bash"]
+        return self.enter(as_user(["env", *login, *words]), where or self.home)
 
     def call(self, *words: str | Path) -> str:
         done = subprocess.run(self.enter(words), stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False)

@@ -13,7 +13,8 @@ def answers(request):
     """Runs all the chosen cases at once, since most of a case's time is spent waiting."""
     if not sandbox.is_possible():
         pytest.skip("this account may not make namespaces, or iproute2 is missing")
-    return runner.run("gpulease", [item.callspec.params["case"] for item in request.session.items], LANES)
+    cases = [item.callspec.params["case"] for item in request.session.items if item.originalname == "test_answer"]
+    return runner.run("gpulease", cases, LANES)
 
 
 @pytest.mark.parametrize("case", casebook.read(), ids=lambda case: case.name)
