@@ -26,7 +26,10 @@ fn a_short_set_of_seeds_with_jobs_passes() {
         totals += run.totals;
     }
     assert_eq!(totals.too_few(), [""; 0]);
-    assert!(totals.thaws > 0 && totals.killed_frozen > 0, "{totals}");
+    assert!(
+        totals.thaws > 0 && totals.killed_frozen > 0 && totals.updates > 0 && totals.requeues > 0,
+        "{totals}"
+    );
     assert_eq!(jobs::simulate(5, false), jobs::simulate(5, false));
 }
 

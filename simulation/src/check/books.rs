@@ -105,6 +105,9 @@ impl Books {
                 _ = self.live.entry(*lease).and_modify(|it| it.phase = Phase::Leaving)
             }
             Fact::Ended { lease, .. } => _ = self.live.remove(lease),
+            Fact::Updated { lease, terms } => {
+                _ = self.live.entry(*lease).and_modify(|entry| entry.terms = terms.clone())
+            }
             Fact::Resized { lease, need } => {
                 _ = self.live.entry(*lease).and_modify(|it| it.terms.need = *need)
             }

@@ -158,6 +158,11 @@ pub enum Fact {
         lease: u64,
         is_paused: bool,
     },
+    /// A job asks for this from now on.
+    Updated {
+        lease: u64,
+        terms: Terms,
+    },
     Resized {
         lease: u64,
         need: Need,

@@ -72,6 +72,7 @@ impl Marks {
                 }
             }
             Fact::Paused { lease, is_paused: true } => _ = self.paused.insert(lease),
+            Fact::Ended { lease, .. } => _ = self.paused.remove(&lease),
             Fact::Paused { lease, is_paused: false } => {
                 totals.jobs_resumed += u64::from(self.paused.remove(&lease))
             }

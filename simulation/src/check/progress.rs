@@ -32,9 +32,11 @@ impl Progress {
                 let since = |lease| self.overlooked.filter(|known| known.0 == lease).unwrap_or((lease, at));
                 self.overlooked = able.map(|(&lease, _)| since(lease));
             }
-            Fact::Submitted { .. } | Fact::Ended { .. } | Fact::Policy(_) | Fact::Marked { .. } => {
-                self.claims = 0
-            }
+            Fact::Submitted { .. }
+            | Fact::Updated { .. }
+            | Fact::Ended { .. }
+            | Fact::Policy(_)
+            | Fact::Marked { .. } => self.claims = 0,
             Fact::Claimed { lease, .. } => {
                 self.claims += 1;
                 if self.claims > MOST_CLAIMS {

@@ -65,7 +65,8 @@ impl Rules {
     pub fn path<'a>(&'a self, terms: &Terms) -> impl Iterator<Item = (&'a String, &'a Queue)> + use<'a> {
         let named = |name: &Option<String>| self.queues.get_key_value(name.as_ref()?);
         let home = || self.queues.iter().find(|(_, queue)| queue.members.contains(&terms.user));
-        std::iter::successors(named(&terms.queue).or_else(home), move |(_, queue)| named(&queue.parent))
+        let own = named(&terms.queue).or_else(home).filter(|_| terms.queue.as_deref() != Some("default"));
+        std::iter::successors(own, move |(_, queue)| named(&queue.parent))
     }
 
     pub fn is_in(&self, terms: &Terms, queue: &str) -> bool {

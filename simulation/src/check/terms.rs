@@ -65,6 +65,12 @@ impl Deadlines {
                         running.terms.time_limit.map(|limit| term("time limit", limit, decided));
                 }
             }
+            Fact::Updated { lease, ref terms } => {
+                let Some(running) = self.checked(at, lease, report) else { return };
+                running.time_limit =
+                    running.time_limit.zip(terms.time_limit).map(|(term, length)| Term { length, ..term });
+                running.terms = terms.clone();
+            }
             Fact::Notice { lease, decided } => {
                 let Some(running) = self.checked(at, lease, report) else { return };
                 running.time_limit = None;

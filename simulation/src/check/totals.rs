@@ -64,6 +64,8 @@ totals! {
     marks_lifted_under_others,
     renumberings,
     jobs_resumed,
+    updates,
+    requeues,
     time_sliced_neighbours,
     mps_neighbours,
     mig_neighbours,

@@ -45,7 +45,8 @@ pub struct Records {
     /// How many nodes of each job's each token ran to the end.
     completed: BTreeMap<(u64, u64), usize>,
     held: BTreeSet<u64>,
-    has_succeeded: BTreeMap<u64, bool>,
+    /// Each job that has ended, and whether with success. One that was requeued may have ended in both ways.
+    ends: BTreeSet<(u64, bool)>,
 }
 
 impl Records {
@@ -65,9 +66,15 @@ impl Records {
         self.held.insert(job);
         let promise = &self.promises[&job];
         let is_met = |(jobs, condition): &(Range<u64>, String)| {
-            let outcomes: Option<Vec<_>> =
-                jobs.clone().map(|job| self.has_succeeded.get(&job).copied()).collect();
-            outcomes.is_some_and(|all| condition == "Any" || all.iter().all(|&it| it) == (condition == "Ok"))
+            let has_succeeded = |job| self.ends.contains(&(job, true));
+            let has_failed = |job| self.ends.contains(&(job, false));
+            match condition.as_str() {
+                "Ok" => jobs.clone().all(has_succeeded),
+                other => {
+                    jobs.clone().all(|job| has_succeeded(job) || has_failed(job))
+                        && (other == "Any" || jobs.clone().any(has_failed))
+                }
+            }
         };
         let siblings =
             self.held.iter().filter(|other| self.promises[other].throttle == promise.throttle).count();
@@ -83,7 +90,7 @@ impl Records {
     }
 
     pub fn ended(&mut self, job: u64, has_succeeded: bool) {
-        self.has_succeeded.insert(job, has_succeeded);
+        self.ends.insert((job, has_succeeded));
         let is_complete = self
             .completed
             .range((job, 0)..(job + 1, 0))

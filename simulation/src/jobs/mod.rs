@@ -3,6 +3,7 @@
 //!
 //! The log is one step here, since `world` covers it: a batch commits, or is lost with its leader.
 
+mod changes;
 mod check;
 pub(crate) mod hardware;
 mod node;
@@ -23,6 +24,7 @@ use crate::check::{Fact, Findings, Moment, Resource, Scheduling};
 use crate::operator::{self, Operator};
 use crate::rng::Digest;
 use crate::{Rng, Run, Totals, witness};
+use changes::Changes;
 use check::{Promise, Records};
 use node::{Launch, Machine};
 
@@ -54,6 +56,7 @@ struct World {
     sent: u64,
     admin: Admin,
     operator: Option<Operator>,
+    changes: Option<Changes>,
     records: Records,
     scheduling: Scheduling,
     totals: Totals,
@@ -90,6 +93,7 @@ pub fn simulate(seed: u64, trace: bool) -> Run {
         sent: 0,
         admin,
         operator,
+        changes: Changes::of(seed),
         records,
         scheduling,
         totals,
@@ -202,13 +206,17 @@ impl World {
 
     fn disturb(&mut self) {
         if self.rng.per_mille(30) && self.now > 1_000 * MS {
-            let (user, job) = (self.rng.index(USERS), self.random_job());
+            let (user, mut job) = (self.rng.index(USERS), self.random_job());
+            self.changes.iter_mut().for_each(|changes| changes.choose(&mut job, self.ledger.unix_ms()));
             let caller = Caller { user: admin::user(user), ..admin() };
             let mut job = wire::job_from(&caller, &job).expect("valid");
             if self.admin.has_policy {
                 (job.ask.request.queue, job.ask.request.class) = Admin::choices(user, &mut self.rng);
             }
             self.leader.submit(caller, Call::Submit(Box::new(job)), None);
+        }
+        if let Some(call) = self.changes.as_mut().and_then(|changes| changes.act(&self.ledger)) {
+            self.leader.submit(admin(), call, None);
         }
         if self.rng.per_mille(2) {
             let id = self.rng.within(0..self.ledger.last_lease_id() + 1) + 1;

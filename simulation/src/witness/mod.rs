@@ -46,6 +46,11 @@ pub fn testify(mut ledger: Ledger, batch: &Batch, decided: u64, totals: &mut Tot
         });
         for (before, after) in &effects.leases {
             facts.extend(before.as_ref().and_then(|before| blame(before, after)));
+            if let Command::UpdateJobs(_) = command {
+                totals.updates += 1;
+                facts.push(Fact::Updated { lease: after.id, terms: terms_of(after) });
+            }
+            totals.requeues += u64::from(matches!(command, Command::RequeueEnded { .. }));
             facts.extend(change(before.as_deref(), after, decided, totals));
         }
     }
@@ -64,7 +69,7 @@ fn change(before: Option<&Lease>, after: &Lease, decided: u64, totals: &mut Tota
     let lease = after.id;
     let Some(before) = before else {
         let request = after.key.map_or(0, |key| key.id.1);
-        return Some(Fact::Submitted { lease, request, terms: gpu_config_of(after), decided });
+        return Some(Fact::Submitted { lease, request, terms: terms_of(after), decided });
     };
     match &after.state {
         State::Queued { claim: Some(claim), .. } => {
@@ -114,7 +119,7 @@ fn need_of(shape: &Shape) -> Need {
     Need { nodes: shape.nodes as usize, gpus, of_each_gpu, cpu: shape.cpus.0 }
 }
 
-fn gpu_config_of(Lease { user, request, job, .. }: &Lease) -> Terms {
+fn terms_of(Lease { user, request, job, .. }: &Lease) -> Terms {
     Terms {
         user: user.to_string(),
         queue: request.queue.as_ref().map(ToString::to_string),
