@@ -1,5 +1,6 @@
 // The form for changing jobs, and the change that its answers ask for.
 
+import { newSecret } from "./api.js";
 import { h } from "./dom.js";
 import { span, when } from "./format.js";
 
@@ -9,7 +10,7 @@ const UNIT_MS = { d: 86_400_000, h: 3_600_000, m: 60_000, s: 1000 };
 /** A number alone is minutes, as in `--time`. @param {string} text */
 function durationIn(text) {
   const parts = text.toLowerCase().replaceAll(" ", "").replace(/^[\d.]+$/, "$&m");
-  if (!/^(\d+(\.\d+)?[dhms])+$/.test(parts)) throw new Error(`The time limit “${text}” is not a duration. Write it like 90m, 12h or 1d 12h.`);
+  if (!/^(\d+(\.\d+)?[dhms])+$/.test(parts)) throw new Error(`The time limit “${text}” is not a duration. Write it like 90m, 12h or 1d 12h, or +2h for more.`);
   return Math.round([...parts.matchAll(/([\d.]+)([dhms])/g)].reduce((sum, [, amount, unit]) => sum + Number(amount) * UNIT_MS[unit], 0));
 }
 
@@ -44,8 +45,10 @@ export function changeIn(answers) {
     const text = String(answers.get(name) ?? "").trim();
     return text ? read(text) : undefined;
   };
+  const addsTime = given("time", (text) => text.startsWith("+"));
   const change = {
-    name: given("name", String), time_limit_ms: given("time", durationIn), priority: given("priority", Number), queue: given("queue", String),
+    name: given("name", String), request_id: newSecret(), [addsTime ? "add_time_ms" : "time_limit_ms"]: given("time", (text) => durationIn(text.replace("+", ""))),
+    priority: given("priority", Number), queue: given("queue", String),
     array_throttle: given("throttle", Number), gpus: given("gpus", Number), nodes: given("nodes", Number),
     cpu_milli: given("cpus", (cpus) => Math.round(Number(cpus) * 1000)), memory_mib: given("memory", (gib) => Math.round(Number(gib) * 1024)),
     begin_unix_ms: answers.has("now") ? 0 : given("begin", Date.parse),

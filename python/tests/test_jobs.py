@@ -184,14 +184,18 @@ def test_a_snapshot_has_the_files_that_the_command_lines_has(cluster, tmp_path, 
 
 
 def test_a_held_array_is_updated_and_its_failed_jobs_run_again():
-    line = 'test "$GPULEASE_ARRAY_INDEX$GPULEASE_ATTEMPT" != 11'
+    line = 'seq 3; test "$GPULEASE_ARRAY_INDEX$GPULEASE_ATTEMPT" != 11'
     array = gpulease.submit(["sh", "-c", line], array=range(3), hold=True, begin=timedelta(days=1), priority=-3)
     assert (array.status, array.raw["request"]["nice"]) == ("paused", 3)
     updated = gpulease.update(array, name="sweep", time="1h", throttle=1, gpus=0.5, begin=timedelta(days=-1))
     assert (updated.name, updated.raw["job"]["array_throttle"], updated.raw["request"]["gpus"]) == ("sweep", 1, 0.5)
     gpulease.resume(array)
     assert gpulease.wait(array).array_index == 1
-    assert gpulease.requeue(array, failed=True) == 1
+    [failed] = gpulease.ls(name="sw*", outcome="failed")
+    assert (failed.array_index, failed.time_limit, gpulease.logs(failed, tail=2)) == (1, timedelta(hours=1), "2\n3\n")
+    until(lambda: gpulease.history(array=array, outcome=["failed", "timed_out"]))
+    assert gpulease.requeue(array, failed=True, time="+1h") == 1
+    assert gpulease.get(failed).time_limit == timedelta(hours=2)
     gpulease.wait(array, check=True)
     assert [job.attempt for job in gpulease.ls(all=True, array=array)] == [1, 2, 1]
     with pytest.raises(gpulease.Invalid, match="did you mean throttle"):

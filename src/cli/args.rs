@@ -73,7 +73,7 @@ pub enum Command {
         #[arg(long, value_name = "N")]
         rank: Option<u32>,
         /// Only the last so many lines of its latest attempt, from each node
-        #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(0..=1_000_000))]
+        #[arg(long, short = 'n', value_name = "N", value_parser = clap::value_parser!(u32).range(0..=1_000_000))]
         tail: Option<u32>,
     },
     /// Wait until jobs or whole arrays have ended, and exit with the code of the first that has failed

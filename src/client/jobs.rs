@@ -73,7 +73,8 @@ impl Client {
     }
 
     /// Changes what a job or an array asks for.
-    pub async fn update_job(&self, call: api::UpdateJobRequest) -> Result<Lease> {
+    pub async fn update_job(&self, mut call: api::UpdateJobRequest) -> Result<Lease> {
+        call.request_id.get_or_insert_with(|| random_hex(16));
         Ok(rpc!(self, Kind::Change, update_job, call).await?.answer)
     }
 

@@ -43,6 +43,25 @@ pub enum JobRange {
 }
 
 impl JobRange {
+    /// The job, or the array that the range is of.
+    pub fn id(&self) -> u64 {
+        match *self {
+            JobRange::One(JobId { id, .. }) | JobRange::Members { array: id, .. } => id,
+        }
+    }
+
+    /// The first id of an array includes all its jobs.
+    pub fn includes(&self, lease: &api::Lease) -> bool {
+        let index = lease.job.as_ref().filter(|job| job.array == Some(self.id())).map(api::Job::array_index);
+        match self {
+            JobRange::One(JobId { id, index: None }) => lease.id == *id || index.is_some(),
+            JobRange::One(job) => index == job.index,
+            JobRange::Members { indexes, .. } => {
+                index.is_some_and(|index| indexes.binary_search(&index).is_ok())
+            }
+        }
+    }
+
     pub fn parse(text: &str) -> Result<JobRange, Invalid> {
         let members = text.trim().strip_suffix(']').and_then(|rest| rest.split_once("_["));
         match members.and_then(|(array, indexes)| Some((array.parse().ok()?, indexes))) {

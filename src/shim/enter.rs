@@ -141,7 +141,13 @@ impl Entry {
                     format!("its snapshot cannot be unpacked in {copy}: {error}; {advice}"),
                 )
             })?;
-            let _unread = writeln!(io::stderr(), "gpulease: the job runs in {copy}");
+            say(&format!("the job runs in {copy}"));
+            // The snapshot lacks a directory of logs that `.gitignore` names.
+            if let Some(logs) =
+                self.output.as_ref().filter(|path| path.is_relative()).and_then(|path| path.parent())
+            {
+                let _said_when_the_file_is_opened = fs::create_dir_all(self.directory.join(logs));
+            }
         }
         if self.is_placeholder {
             // Steps wait for this, as they do for a command's line to close.
@@ -165,8 +171,7 @@ impl Entry {
         redirected.map_err(|(what, path, error)| wrong(what, &path.display(), error))?;
         for (what, path) in [("the output goes", &self.output), ("errors go", &self.redirections.error)] {
             if let Some(path) = path {
-                let _unread =
-                    writeln!(io::stderr(), "gpulease: {what} to {}", self.directory.join(path).display());
+                say(&format!("{what} to {}", self.directory.join(path).display()));
             }
         }
         if let Some(task) = &self.task {
@@ -270,4 +275,9 @@ pub fn main(descriptor: &str) -> io::Result<()> {
 fn tell(mut line: &UnixStream, failure: &Ending) -> u8 {
     let _the_shim_has_gone = line.write_all(&serde_json::to_vec(failure).unwrap_or_default());
     failure.code.unwrap_or(1)
+}
+
+/// In one write, so that the job's own output cannot come in the middle of the line.
+fn say(text: &str) {
+    let _unread = io::stderr().write_all(format!("gpulease: {text}\n").as_bytes());
 }

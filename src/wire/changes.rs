@@ -2,7 +2,7 @@
 
 use super::request::{hash, models, named_nodes, need_from, node_set, time_limit};
 use super::{api, cpus, exact_name, memory, within};
-use crate::model::{Invalid, JobChange, Name, Requeue, Target, limits};
+use crate::model::{Invalid, JobChange, Name, Requeue, RequeueOnly, Target, TimeChange, Update, limits};
 
 /// The end of the year 8999, beyond which dates cannot be shown.
 pub(super) const LAST_UNIX_MS: u64 = 221_845_392_000_000;
@@ -20,7 +20,7 @@ fn unless_empty(text: &str) -> Option<&str> {
     Some(text).filter(|text| !text.trim().is_empty())
 }
 
-pub fn change_from(call: &api::UpdateJobRequest) -> Result<JobChange, Invalid> {
+fn change_from(call: &api::UpdateJobRequest) -> Result<JobChange, Invalid> {
     let gpus = api::Request {
         gpus: call.gpus,
         gpu_memory_mib: call.gpu_memory_mib,
@@ -34,10 +34,17 @@ pub fn change_from(call: &api::UpdateJobRequest) -> Result<JobChange, Invalid> {
     let listed_models =
         |list| models(unless_empty(list).iter().flat_map(|it| it.split(',')).collect::<Vec<_>>().into_iter());
     let excluded = |list| unless_empty(list).map(|list| node_set("exclude", list)).transpose();
-    let change = JobChange {
+    Ok(JobChange {
         name: call.name.as_deref().map(|name| Name::parse("name", name)).transpose()?,
         priority: call.priority.map(priority).transpose()?,
-        time_limit: call.time_limit_ms.map(|ms| time_limit("time", ms)).transpose()?,
+        time: match (call.time_limit_ms, call.add_time_ms) {
+            (None, None) => None,
+            (Some(0), None) => Some(TimeChange::Remove),
+            (Some(ms), None) => Some(TimeChange::To(time_limit("time", ms)?)),
+            (None, Some(ms)) => Some(TimeChange::Add(time_limit("time", ms)?)),
+            (Some(_), Some(_)) => return Err(Invalid::new("add_time_ms", "cannot go with time_limit_ms")),
+        },
+        project: call.project.as_deref().map(|name| Name::parse("project", name)).transpose()?,
         queue: call.queue.as_deref().map(|name| exact_name("queue", name)).transpose()?,
         throttle: call.array_throttle.map(|most| (most > 0).then_some(most)),
         begin_unix_ms: call
@@ -52,19 +59,36 @@ pub fn change_from(call: &api::UpdateJobRequest) -> Result<JobChange, Invalid> {
         models: call.models.as_deref().map(listed_models).transpose()?,
         named_nodes: call.node.as_deref().map(|list| named_nodes(unless_empty(list))).transpose()?,
         excluded: call.exclude.as_deref().map(excluded).transpose()?,
-    };
-    match change == JobChange::default() {
-        true => Err(Invalid::new(
-            "the update",
-            "changes nothing; give a new time, priority, name, queue or the like",
-        )),
-        false => Ok(change),
-    }
+    })
 }
 
-/// A call without an id of its own gets `fresh_id`.
+/// A call without an id of its own is never taken for a retry.
+fn key_from(request_id: Option<&str>, fresh_id: &str) -> Result<u64, Invalid> {
+    Ok(hash(&Name::parse("request-id", request_id.unwrap_or(fresh_id))?).0)
+}
+
+pub fn update_from(call: &api::UpdateJobRequest, fresh_id: &str) -> Result<Update, Invalid> {
+    let change = change_from(call)?;
+    if change == JobChange::default() {
+        return Err(Invalid::new(
+            "the update",
+            "changes nothing; give a new time, priority, name, queue or the like",
+        ));
+    }
+    let key = key_from(call.request_id.as_deref(), fresh_id)?;
+    Ok(Update { target: Target { id: call.id, with_array: call.with_array }, change, key })
+}
+
 pub fn requeue_from(call: &api::RequeueRequest, fresh_id: &str) -> Result<Requeue, Invalid> {
-    let id = Name::parse("request-id", call.request_id.as_deref().unwrap_or(fresh_id))?;
-    let target = Target { id: call.id, with_array: call.with_array };
-    Ok(Requeue { target, only_failed: call.only_failed, key: hash(&id).0 })
+    Ok(Requeue {
+        target: Target { id: call.id, with_array: call.with_array },
+        only: match (call.only_failed, call.only_running) {
+            (true, true) => return Err(Invalid::new("only_running", "cannot go with only_failed")),
+            (true, false) => Some(RequeueOnly::Failed),
+            (false, only_running) => only_running.then_some(RequeueOnly::Running),
+        },
+        is_held: call.hold,
+        change: call.changes.as_ref().map(change_from).transpose()?.unwrap_or_default(),
+        key: key_from(call.request_id.as_deref(), fresh_id)?,
+    })
 }

@@ -379,6 +379,7 @@ pub(super) fn job_to(
         checkpointed_unix_ms: job.checkpointed_unix_ms,
         array_throttle: job.throttle().map(|(_, most)| most),
         begin_unix_ms: job.begin_unix_ms.filter(|_| lease.is_queued()),
+        earlier_gpu_hours: job.earlier_gpu_time.map(super::policy::hours),
         requeue_until_unix_ms: job.requeue_until_unix_ms,
         is_pulling_image: false,
         annotations: annotations.map(|(key, value)| (key.to_string(), value.to_string())).collect(),

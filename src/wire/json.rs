@@ -126,7 +126,7 @@ fn details(job: &api::Job) -> Value {
         "notify": job.notify, "notify_to": job.notify_to,
         "reason_code": job.reason_code, "reason_user": job.reason_user,
         "annotations": job.annotations, "no_requeue": job.no_requeue,
-        "array_throttle": job.array_throttle, "begin": job.begin_unix_ms.map(time), "requeue_until": job.requeue_until_unix_ms.map(time),
+        "earlier_gpu_hours": job.earlier_gpu_hours, "array_throttle": job.array_throttle, "begin": job.begin_unix_ms.map(time), "requeue_until": job.requeue_until_unix_ms.map(time),
         "continuations": job.continuations, "continuations_used": job.continuations_used,
         "run_as": job.run_as, "on_lost": job.on_lost().word(), "retries": job.retries,
         "retries_used": job.retries_used, "array": job.array, "array_index": job.array_index,

@@ -29,7 +29,7 @@ pub use agents::{
     heard_from, heard_to, identity_from, identity_of_launch, identity_to, launch_to, report_from, want_from,
     wanted_to,
 };
-pub use changes::{change_from, requeue_from};
+pub use changes::{requeue_from, update_from};
 pub use errors::{
     CA_HEADER, CA_REVISION_HEADER, GENERATION_HEADER, LEADER_HEADER, MEMBERS_HEADER, RECEIPT_HEADER,
     come_back_after, in_doubt, is_unapplied, never_connected, refusal_in, retry_after, root_cause,

@@ -100,7 +100,7 @@ fn use_is_split_at_the_end_of_a_month_in_the_policys_time_zone_and_agrees_with_t
     assert_near(total(&bill("--by model --queue lab")), gpu_ms(&cluster.json("show 1")));
     assert_near(gpu_ms(&bill("--by model")[0]), gpu_ms(&cluster.json("show 2")));
     cluster.run("usage --by project --csv").exits(0).says("project,gpu_hours\n'=beta,0.0");
-    cluster.run("history --csv").says(",project\n").says(",alpha\n");
+    cluster.run("history --csv").says(",project,").says(",alpha,");
 
     cluster.set_policy("time_zone = 'Asia/Kolkata'\n[history]\nkeep = '1s'");
     until("the history has dropped the jobs", || cluster.json("history") == json!([]));

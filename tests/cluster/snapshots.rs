@@ -111,6 +111,10 @@ fn a_snapshot_outlasts_the_coordinator_that_took_it_and_stays_out_of_the_log() {
 
     (2..=4).for_each(|id| drop(site.add(id)));
     site.await_voters(&[1, 2, 3, 4]);
+    until("the agent knows the new members", || {
+        fs::read_to_string(site.file("n/coordinators"))
+            .is_ok_and(|known| known.matches("127.0.0.1").count() == 4)
+    });
     site.remove(1);
     fs::remove_dir_all(site.file("c1/code")).unwrap();
     let leader = site.await_voters(&[2, 3, 4]);

@@ -43,6 +43,12 @@ fn an_array_is_summed_up_with_its_failures() {
     crate::harness::until("the history has the failures", || {
         ids(&cluster.json("history --array 1 --outcome failed")).len() == 5
     });
+    let mut named = ids(&cluster.json("history 1_[3-6] 1_9 8 --outcome failed"));
+    named.sort();
+    assert_eq!(named, [4, 5, 6, 8, 10]);
+    cluster.run("history 1_7").says("sweep (1_7)");
+    cluster.run("cancel 1_[50-60]").exits(1).says("no job with an index in 50-60");
+    cluster.run("cancel --array 999").exits(1).says("there is no array 999");
 }
 
 #[test]

@@ -37,6 +37,46 @@ pub fn admit(ledger: &Ledger, caller: &Caller, request: &mut Request) -> Result<
     Ok(())
 }
 
+/// Checks only what `new` asks for beyond `old`, so that a job may give something up even under a stricter policy.
+/// Nothing but a move to another queue gives the job a time limit that it did not have.
+pub fn admit_change(
+    ledger: &Ledger,
+    caller: &Caller,
+    old: &Request,
+    new: &mut Request,
+) -> Result<(), Refusal> {
+    let is_higher = new.priority > old.priority;
+    let is_longer = old.time_limit.is_some_and(|old| new.time_limit.is_none_or(|new| new > old));
+    let is_moved = new.queue != old.queue;
+    if !(is_higher || is_longer || is_moved || new.shape != old.shape) {
+        return Ok(());
+    }
+    let mut asked = Request {
+        priority: if is_higher { new.priority } else { 0 },
+        time_limit: new.time_limit.filter(|_| is_longer || is_moved),
+        grace: None,
+        queue: new.queue.clone().filter(|name| is_moved || ledger.rules().queue(name).is_some()),
+        ..new.clone()
+    };
+    admit(ledger, caller, &mut asked)?;
+    match asked.time_limit.filter(|_| new.time_limit.is_none()) {
+        Some(_) if is_longer && caller.role != Role::Admin => {
+            let message = "the job's queue or class gives every job a time limit; ask for a longer one";
+            return Err(Refusal::new(RefusalKind::Forbidden, message));
+        }
+        Some(limit) if is_moved && !is_longer => new.time_limit = Some(limit),
+        _ => {}
+    }
+    if new.shape != old.shape {
+        new.shape = asked.shape;
+    }
+    // An owner cannot take along to a larger request the right that an admin has given to this one.
+    if caller.role != Role::Admin {
+        new.is_unprivileged = asked.is_unprivileged;
+    }
+    Ok(())
+}
+
 /// Gives `request` its class, and returns the class's time limit.
 fn admit_to_class(ledger: &Ledger, caller: &Caller, request: &mut Request) -> Result<Option<Span>, Refusal> {
     let training = ledger.policy().sharing.classes.get_key_value("training");

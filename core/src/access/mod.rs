@@ -13,7 +13,7 @@ mod admission;
 mod limits;
 mod roles;
 
-pub use admission::admit;
+pub use admission::{admit, admit_change};
 pub use roles::Needs;
 
 use crate::model::{Caller, Lease, NodeName, Refusal, RefusalKind, Role, Rules, UserName};

@@ -41,7 +41,7 @@ pub(super) fn of(ledger: &Ledger, caller: &Caller, call: &Call) -> Option<AuditE
         Call::ForbidRestart { lease, .. } => ("forbid restart", of_another(*lease, false)?),
         Call::Pause(target) => ("pause", of_target(target)?),
         Call::Resume(target, _) => ("resume", of_target(target)?),
-        Call::Update(target, _) => ("update", of_target(target)?),
+        Call::Update(call) => ("update", of_target(&call.target)?),
         Call::Requeue(call) => ("requeue", of_target(&call.target)?),
         Call::Release { lease, force, .. } => {
             (if *force { "release --force" } else { "release" }, of_another(*lease, false)?)

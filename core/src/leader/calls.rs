@@ -5,8 +5,8 @@ use crate::access::{self, Needs};
 use crate::ledger::Violation;
 use crate::model::{
     Ask, AuditEntry, CaChange, Caller, Command, Credential, Evidence, FencingToken, FleetWhy, Format,
-    GpuNeed, Groups, Heard, Invitation, JobAsk, JobChange, Lease, LeaseId, LeaseView, Name, Node, NodeName,
-    Order, Policy, Refusal, RefusalKind, Report, Requeue, SecretHash, Span, Target, Text, Unit, UserChange,
+    GpuNeed, Groups, Heard, Invitation, JobAsk, Lease, LeaseId, LeaseView, Name, Node, NodeName, Order,
+    Policy, Refusal, RefusalKind, Report, Requeue, SecretHash, Span, Target, Text, Unit, Update, UserChange,
     UserName, Why,
 };
 use crate::schedule::{Planner, view};
@@ -24,8 +24,8 @@ pub enum Call {
     Pause(Target),
     /// With what the jobs are to ask for from now on.
     Resume(Target, Option<GpuNeed>),
-    Update(Target, Box<JobChange>),
-    Requeue(Requeue),
+    Update(Box<Update>),
+    Requeue(Box<Requeue>),
     /// Makes this attempt the job's last, if it is under way.
     ForbidRestart {
         lease: LeaseId,
@@ -195,7 +195,8 @@ impl Call {
             Call::Cancel(target) | Call::Kill(target) | Call::Pause(target) | Call::Resume(target, _) => {
                 Some(target)
             }
-            Call::Update(target, _) | Call::Requeue(Requeue { target, .. }) => Some(target),
+            Call::Update(ref call) => Some(call.target),
+            Call::Requeue(ref call) => Some(call.target),
             _ => None,
         }
     }
@@ -291,8 +292,8 @@ fn carry_out(planner: &mut Planner, caller: &Caller, call: Call, parts_done: usi
         Call::Kill(target) => super::jobs::cancel(planner, caller, target, true, parts_done),
         Call::Pause(target) => super::jobs::pause(planner, caller, target, parts_done),
         Call::Resume(target, gpus) => super::jobs::resume(planner, caller, target, gpus, parts_done),
-        Call::Update(target, change) => super::update::update(planner, caller, target, &change, parts_done),
-        Call::Requeue(call) => super::requeue::requeue(planner, caller, call, parts_done),
+        Call::Update(call) => super::update::update(planner, caller, &call, parts_done),
+        Call::Requeue(call) => super::requeue::requeue(planner, caller, &call, parts_done),
         Call::ForbidRestart { lease, attempt } => {
             super::jobs::forbid_restart(planner, caller, lease, attempt)
         }

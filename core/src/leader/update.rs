@@ -8,14 +8,10 @@ use super::jobs::{meant, part_size};
 use crate::access;
 use crate::ledger::Ledger;
 use crate::model::{
-    Caller, Cause, Command, Job, JobChange, JobUpdate, Lease, Refusal, RefusalKind, Request, Role, Span,
-    Target,
+    Caller, Cause, Command, Job, JobChange, JobUpdate, Lease, Refusal, Request, Role, Span, TimeChange,
+    Update,
 };
 use crate::schedule::Planner;
-
-fn conflict<T>(message: String) -> Result<T, Refusal> {
-    Err(Refusal::new(RefusalKind::Conflict, message))
-}
 
 fn job_of(lease: &Lease) -> &Job {
     lease.job.as_ref().expect("only jobs are updated")
@@ -26,15 +22,12 @@ pub(super) fn rights_for(caller: &Caller, lease: &Lease) -> Caller {
     Caller::new(lease.user.clone(), if caller.role == Role::Admin { Role::Admin } else { Role::User })
 }
 
-pub(super) fn update(
-    planner: &mut Planner,
-    caller: &Caller,
-    target: Target,
-    change: &JobChange,
-    parts_done: usize,
-) -> Answer {
-    let (first, live) = meant(planner, caller, target)?;
+pub(super) fn update(planner: &mut Planner, caller: &Caller, call: &Update, parts_done: usize) -> Answer {
+    let Update { target, change, key } = call;
+    let (first, mut live) = meant(planner, caller, *target)?;
     check_target(planner.ledger(), first, &live, change)?;
+    let shown = live[0].id;
+    live.retain(|lease| job_of(lease).change_key != Some(*key));
     // The members of an array mostly share one request, which is then checked once.
     let is_alike = |a: &Arc<Lease>, b: &Arc<Lease>| {
         let outline = |job: &Lease| (job.is_queued(), job_of(job).spec.throttle, job_of(job).begin_unix_ms);
@@ -66,6 +59,7 @@ pub(super) fn update(
             request,
             throttle,
             begin_unix_ms,
+            key: *key,
         });
     }
     planner.check_holders(&updates)?;
@@ -82,63 +76,70 @@ pub(super) fn update(
             return Ok(Reply::Unfinished);
         }
     }
-    show(planner, live[0].id)
+    show(planner, shown)
 }
 
 /// Refuses a change that none of the `live` jobs could have.
 fn check_target(ledger: &Ledger, first: u64, live: &[Arc<Lease>], change: &JobChange) -> Result<(), Refusal> {
     let Some(lease) = live.first() else {
-        return conflict(format!("{} has ended, so it cannot be updated", ledger.label(first)));
+        return Refusal::conflict(format!(
+            "{} has ended; `gpulease requeue {first}` takes the same flags, and runs a job again with them",
+            ledger.label(first)
+        ));
     };
     let (id, shape) = (lease.id, &lease.request.shape);
     let is_for_queued = change.reshape(shape) != *shape || change.begin_unix_ms.flatten().is_some();
     match &lease.job {
-        None => conflict(format!("lease {id} is held by a client, and only a job can be updated")),
+        None => Refusal::conflict(format!("lease {id} is held by a client, and only a job can be updated")),
         Some(job) if change.throttle.is_some() && job.array.is_none() => {
-            conflict(format!("job {id} is not in an array, so it has no throttle"))
+            Refusal::conflict(format!("job {id} is not in an array, so it has no throttle"))
         }
         Some(job)
             if change.throttle.is_some()
                 && ledger.live_among(job.array.expect("in one").0).nth(live.len()).is_some() =>
         {
             let array = job.array.expect("in one").0.first;
-            conflict(format!(
+            Refusal::conflict(format!(
                 "a throttle is that of a whole array; name array {array}, and not one of its jobs"
             ))
         }
-        Some(_) if is_for_queued && !live.iter().any(|job| job.is_queued()) => conflict(format!(
+        Some(_) if is_for_queued && !live.iter().any(|job| job.is_queued()) => Refusal::conflict(format!(
             "job {id} has started, and only a queued job's resources and begin time can change; \
              `gpulease pause {id}` lets it save and stop first"
         )),
+        Some(_)
+            if matches!(change.time, Some(TimeChange::Add(_)))
+                && live.iter().all(|job| job.request.time_limit.is_none()) =>
+        {
+            Refusal::conflict(format!("job {id} has no time limit to add to"))
+        }
         Some(_) => Ok(()),
     }
 }
 
-fn changed_request(
+pub(super) fn changed_request(
     planner: &mut Planner,
     caller: &Caller,
     lease: &Lease,
     change: &JobChange,
 ) -> Result<Request, Refusal> {
-    let mut request = change.applied_to(&lease.request, lease.is_queued());
-    let is_admins_priority = caller.role == Role::Admin && change.priority.is_some();
-    // A name gives no advantage, so it may change even if the policy has since become stricter.
-    if !is_admins_priority
-        && (Request { name: lease.request.name.clone(), ..request.clone() }) == *lease.request
-    {
-        return Ok(request);
-    }
+    let mut request = change.applied_to(&lease.request, lease.held().is_none());
     request.shape.check_size()?;
     request.shape.check_nodes()?;
-    access::admit(planner.ledger(), &rights_for(caller, lease), &mut request)?;
-    // Only a priority that the admin has set counts against other users.
-    if caller.role == Role::Admin && !is_admins_priority {
-        request.is_unprivileged = lease.request.is_unprivileged;
+    access::admit_change(planner.ledger(), &rights_for(caller, lease), &lease.request, &mut request)?;
+    if caller.role == Role::Admin && change.priority.is_some() {
+        request.is_unprivileged = None;
+    }
+    if lease.held().is_some() && change.time.is_none() && request.time_limit != lease.request.time_limit {
+        return Refusal::conflict(format!(
+            "job {} has no time limit, and that queue needs one; give --time too",
+            lease.id
+        ));
     }
     if change.named_nodes.is_some() || change.excluded.is_some() {
         planner.check_node_names(&request)?;
     }
-    if lease.is_queued() {
+    if lease.is_queued() && (&request.shape, &request.queue) != (&lease.request.shape, &lease.request.queue) {
         planner.spend(1);
         planner.check_possible(&lease.user, &request)?;
     }
@@ -152,10 +153,10 @@ fn check_time(ledger: &Ledger, job: &Lease, limit: Option<Span>) -> Result<(), R
     };
     let (id, ran) = (job.id, Span::secs((ledger.now() - grant.at).0 / Span::secs(1).0));
     match job.notice().map(|notice| &notice.cause) {
-        Some(Cause::TimeLimit) => conflict(format!(
+        Some(Cause::TimeLimit) => Refusal::conflict(format!(
             "job {id} has reached its time limit, and has had its signal; once it has ended, `gpulease requeue {id}` runs it again"
         )),
-        None if grant.at + limit <= ledger.now() => conflict(format!(
+        None if grant.at + limit <= ledger.now() => Refusal::conflict(format!(
             "job {id} has run for {ran}, so a time limit of {limit} would stop it at once; `gpulease cancel {id}` does that"
         )),
         _ => Ok(()),

@@ -200,9 +200,7 @@ impl Ledger {
             Command::UpdateJobs(update) => self.update_jobs(update, effects),
             Command::Begin(lease) => self.begin(*lease, effects),
             Command::Requeue { lease, by, key } => self.requeue(*lease, by, *key, effects),
-            Command::RequeueEnded { jobs, request, by, key } => {
-                self.requeue_ended(jobs, request, by, *key, effects)
-            }
+            Command::RequeueEnded(revival) => self.requeue_ended(revival, effects),
             Command::DropProgram(lease) => self.drop_program(*lease),
             Command::Kill { lease, by } => self.kill(*lease, by, effects),
             Command::Disable { user, disabled } => Ok(self.disable(user, disabled, effects)?),

@@ -36,7 +36,7 @@ pub use hardware::resources::Resources;
 pub use hardware::session::{Agent, AttemptIdentity, Heard, Part, Report, Revision, Session};
 pub use hardware::states::{Availability, GpuStatus, NodeStatus};
 pub use idle_fleet::{Blocker, FleetWhy, PendingGroup};
-pub use lease::change::{JobChange, JobUpdate, Requeue};
+pub use lease::change::{JobChange, JobUpdate, Requeue, RequeueOnly, Revival, TimeChange, Update};
 pub use lease::charge::Charge;
 pub use lease::constraint::Constraint;
 pub use lease::defaults::HostAmounts;

@@ -167,6 +167,11 @@ impl Refusal {
         Refusal::new(RefusalKind::Forbidden, message)
     }
 
+    /// For a call that the present state does not allow.
+    pub fn conflict<T>(message: impl std::fmt::Display) -> Result<T, Refusal> {
+        Err(Refusal::new(RefusalKind::Conflict, message))
+    }
+
     pub fn grace_over_cap(asked: Span, cap: Span) -> Refusal {
         let message = format!("grace {asked} is above the cap of {cap} (max_grace in the policy)");
         Refusal::new(RefusalKind::Forbidden, message)

@@ -4,7 +4,7 @@ import { actionButtons, rightsOf, targetOf } from "../actions.js";
 import { Refusal } from "../api.js";
 import { h } from "../dom.js";
 import { count, gpusOf, number, percent, span, stateOf, statesIn, when } from "../format.js";
-import { badge, bar, card, choice, chosenOf, empty, filter, jobsLink, leaseLink, menu, table, toneOf, whereOrWhy } from "../parts.js";
+import { badge, bar, card, choice, empty, filter, jobsLink, leaseLink, menu, table, toneOf, whereOrWhy } from "../parts.js";
 import { Search } from "../search.js";
 
 const LIVE = ["running", "stopping", "queued", "paused"];
@@ -19,12 +19,13 @@ export let lastList = "#/jobs";
 
 /** The search that an address asks for. @param {Place} place */
 function messageOf(place) {
-  const [status, outcome] = [chosenOf(place, "status", STATUSES), chosenOf(place, "outcome", ["", ...OUTCOMES])];
-  const statuses = { all: [], live: LIVE }[status] ?? [status];
+  const listed = (/** @type {string} */ key) => (place.query.get(key) ?? "").split(",").map((word) => word.trim().toLowerCase());
+  const statuses = listed("status").flatMap((word) => (word === "live" ? LIVE : [...LIVE, "ended"].filter((known) => known === word)));
+  const outcomes = listed("outcome").filter((word) => [...OUTCOMES, "expired", "released"].includes(word));
   const given = (/** @type {string} */ key) => place.query.get(key) || undefined;
   return {
     text: given("q"), name: given("name"), user: given("user"), queue: given("queue"), project: given("project"), array: given("array"),
-    statuses: outcome ? [] : statuses.map((word) => `LEASE_STATUS_${word.toUpperCase()}`), outcomes: outcome ? [`OUTCOME_${outcome.toUpperCase()}`] : [],
+    statuses: outcomes.length ? [] : statuses.map((word) => `LEASE_STATUS_${word.toUpperCase()}`), outcomes: outcomes.map((word) => `OUTCOME_${word.toUpperCase()}`),
   };
 }
 

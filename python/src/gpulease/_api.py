@@ -37,9 +37,9 @@ __all__ = [
     "Attempt", "Client", "ConfigError", "Conflict", "Device", "Error", "Event", "Executor", "Forbidden", "Held",
     "Invalid", "JobChanges", "JobFailed", "JobFuture", "JobOptions", "Lease", "LeaseLost", "NeverFits", "NoRoom",
     "NotFound", "Notice", "Refused", "Request", "Step", "StepFailed", "StepOptions", "Stopped", "Task", "Timeout",
-    "Unauthenticated", "Unreachable", "Usage", "cancel", "checkpointed", "follow", "get", "has_notice", "is_held",
-    "lease", "logs", "ls", "pause", "requeue", "resume", "signal_steps", "step", "steps", "submit", "update", "usage",
-    "wait", "watch",
+    "Unauthenticated", "Unreachable", "Usage", "cancel", "checkpointed", "follow", "get", "has_notice", "history",
+    "is_held", "lease", "logs", "ls", "pause", "requeue", "resume", "signal_steps", "step", "steps", "submit",
+    "update", "usage", "wait", "watch",
 ]  # fmt: skip
 
 _P = ParamSpec("_P")
@@ -61,6 +61,7 @@ lease = _with_default_client(Client.lease)
 submit = _with_default_client(Client.submit)
 get = _with_default_client(Client.get)
 ls = _with_default_client(Client.ls)
+history = _with_default_client(Client.history)
 wait = _with_default_client(Client.wait)
 cancel = _with_default_client(Client.cancel)
 update = _with_default_client(Client.update)

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import functools
+import io
+import itertools
 import math
 import os
 import warnings
+from collections import deque
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, closing
 from pathlib import Path
@@ -20,7 +23,8 @@ from ._held import Held
 from ._hold import OnLost, hold
 from ._job import JobOptions, signal_from, submit_call
 from ._records import Event, Lease, event_from, id_of, lease_from
-from ._request import Request, acquire_call, text
+from ._request import Request, acquire_call
+from ._selectors import Selection, Selectors
 from ._steps import Step, StepOptions
 from ._transport import Json, Transport
 from ._update import JobChanges, update_call
@@ -82,18 +86,17 @@ class Client:
         """A job or lease as it is now."""
         return lease_from(self.call("GetLease", {"id": id_of(job)}))
 
-    def ls(self, *, all: bool = False, user: str | None = None, array: Lease | int | None = None) -> list[Lease]:
-        """The live jobs and leases by id; with `all`, the recently ended too."""
-        call: Json = {"all": bool(all)}
-        call |= {} if user is None else {"user": text("user", user)}
-        call |= {} if array is None else {"array": id_of(array)}
-        leases: list[Lease] = []
-        while True:
-            page = self.call("ListLeases", call)
-            leases += map(lease_from, page["leases"])
-            if not page["next_page"]:
-                return leases
-            call["page"] = {"token": page["next_page"]}
+    def ls(self, *, all: bool = False, **selectors: Unpack[Selectors]) -> list[Lease]:
+        """The live jobs and leases by id; with `all`, or if the selectors ask for them, the recently ended too."""
+        chosen = Selection(selectors)
+        leases = self._pages("ListLeases", "leases", {"all": bool(all) or chosen.means_ended, **chosen.call})
+        return list(filter(chosen.admits, leases))
+
+    def history(self, *, limit: int = 1000, **selectors: Unpack[Selectors]) -> list[Lease]:
+        """The jobs that have ended, the latest first."""
+        chosen = Selection(selectors)
+        jobs = filter(chosen.admits, self._pages("ListHistory", "jobs", chosen.call))
+        return list(itertools.islice(jobs, whole("limit", limit)))
 
     def wait(self, job: Lease | int, *, timeout: Duration | None = None, check: bool = False) -> Lease:
         """Returns the job once it has ended. With `check`, raises `JobFailed` unless it succeeded.
@@ -127,14 +130,24 @@ class Client:
     def update(self, job: Lease | int, *, with_array: bool = True, **changes: Unpack[JobChanges]) -> Lease:
         """Changes a job, which keeps its place in the queue. The first job of an array means all of it."""
         call = {"id": id_of(job), "with_array": bool(with_array), **update_call(changes)}
-        return lease_from(self.call("UpdateJob", call))
+        return lease_from(self.call("UpdateJob", {**call, "request_id": os.urandom(16).hex()}))
 
-    def requeue(self, job: Lease | int, *, with_array: bool = True, failed: bool = False) -> int:
+    def requeue(
+        self,
+        job: Lease | int,
+        *,
+        with_array: bool = True,
+        failed: bool = False,
+        hold: bool = False,
+        **changes: Unpack[JobChanges],
+    ) -> int:
         """Runs a running or an ended job again under its id, and returns how many jobs that were.
 
         The first job of an array means all of it, or with `failed` those that have failed or timed out.
+        Jobs that have ended take the `changes`, as in `update`.
         """
-        call = {"id": id_of(job), "with_array": bool(with_array), "only_failed": bool(failed)}
+        call: Json = {"id": id_of(job), "with_array": bool(with_array), "only_failed": bool(failed)}
+        call |= {"hold": bool(hold), "changes": update_call(changes)}
         return int(self.call("Requeue", {**call, "request_id": os.urandom(16).hex()})["jobs"])
 
     def pause(self, job: Lease | int, *, with_array: bool = True) -> Lease:
@@ -145,10 +158,12 @@ class Client:
         """Puts a job back in the queue that was paused, or submitted with `hold`."""
         return lease_from(self.call("Resume", {"id": id_of(job), "with_array": bool(with_array)}))
 
-    def logs(self, job: Lease | int, *, rank: int | None = None) -> str:
-        """The output so far of all attempts, with stderr, from every node or from one."""
+    def logs(self, job: Lease | int, *, rank: int | None = None, tail: int | None = None) -> str:
+        """The output so far of all attempts, with stderr, from every node or from one; or its last `tail` lines."""
         rank = None if rank is None else whole("rank", rank)
-        return "".join(_follow.output(self._transport, self._timeout, self.get(job), rank, follow=False))
+        tail = None if tail is None else whole("tail", tail)
+        output = "".join(_follow.output(self._transport, self._timeout, self.get(job), rank, follow=False))
+        return output if tail is None else "".join(deque(io.StringIO(output, newline="\n"), maxlen=tail))
 
     def follow(self, job: Lease | int, *, rank: int = 0) -> Iterator[str]:
         """One node's output from its start and as it comes, until the job has ended."""
@@ -220,6 +235,14 @@ class Client:
     def is_held(self, lease: Lease | int, token: int) -> bool:
         """Whether the lease is held under this fencing token right now."""
         return bool(self.call("Check", {"id": id_of(lease), "token": whole("token", token, bits=64)})["valid"])
+
+    def _pages(self, method: str, field: str, call: Json) -> Iterator[Lease]:
+        while True:
+            page = self.call(method, call)
+            yield from map(lease_from, page[field])
+            if not page["next_page"]:
+                return
+            call = {**call, "page": {"token": page["next_page"]}}
 
     def _event_index(self) -> int:
         return int(self.call("ListLeases", {"page": {"size": 1}})["event_index"])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, fields
-from datetime import datetime, timezone
+from datetime import datetime, timedelta, timezone
 from typing import Any, Literal
 
 from . import _amounts
@@ -19,6 +19,10 @@ def _word(name: str, prefix: str) -> Any:
 
 def _moment(unix_ms: int) -> datetime:
     return datetime.fromtimestamp(unix_ms / 1000, timezone.utc)
+
+
+def _span(ms: int | None) -> timedelta | None:
+    return None if ms is None else timedelta(milliseconds=ms)
 
 
 @dataclass(frozen=True)
@@ -75,6 +79,10 @@ class Lease:
     submitted: datetime = field(repr=False)
     started: datetime | None = field(repr=False)
     ended: datetime | None = field(repr=False)
+    elapsed: timedelta | None = field(repr=False, compare=False)
+    time_limit: timedelta | None = field(repr=False)
+    time_left: timedelta | None = field(repr=False, compare=False)
+    directory: str | None = field(repr=False)
     used: Used | None = field(repr=False)
     is_job: bool = field(repr=False)
     array: int | None = field(repr=False)
@@ -123,6 +131,10 @@ def lease_from(raw: dict[str, Any]) -> Lease:
         submitted=_moment(raw["submitted_unix_ms"]),
         started=_moment(raw["started_unix_ms"]) if "started_unix_ms" in raw else None,
         ended=_moment(raw["ended_unix_ms"]) if "ended_unix_ms" in raw else None,
+        elapsed=_span(raw.get("run_ms")),
+        time_limit=_span(raw["request"].get("time_limit_ms")),
+        time_left=_span(raw.get("time_left_ms")),
+        directory=job.get("directory"),
         used=Used(*(job["used"].get(figure.name) for figure in fields(Used))) if "used" in job else None,
         is_job="job" in raw,
         array=job.get("array"),

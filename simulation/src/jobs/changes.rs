@@ -4,7 +4,7 @@
 
 use gpulease::leader::Call;
 use gpulease::ledger::Ledger;
-use gpulease::model::{GpuNeed, JobChange, Requeue, Span, Target};
+use gpulease::model::{GpuNeed, JobChange, Requeue, RequeueOnly, Span, Target, TimeChange, Update};
 use gpulease::wire::api;
 
 use crate::Rng;
@@ -33,9 +33,13 @@ impl Changes {
         rng.per_mille(40).then_some(())?;
         let id = ledger.last_lease_id().saturating_sub(rng.within(0..8)).max(1);
         let target = Target { id, with_array: rng.percent(50) };
+        let key = rng.within(0..1 << 32);
         let plain = JobChange::default();
         let change = match rng.index(8) {
-            0 => JobChange { time_limit: Some(Span::millis(rng.pick(&[1_000, 3_000, 20_000]))), ..plain },
+            0 => JobChange {
+                time: Some(TimeChange::To(Span::millis(rng.pick(&[1_000, 3_000, 20_000])))),
+                ..plain
+            },
             1 => JobChange { priority: Some((rng.pick(&[0, 1, 2]), None)), ..plain },
             2 => JobChange { gpus: Some(GpuNeed::Whole(rng.pick(&[1, 2]))), ..plain },
             3 => JobChange { begin_unix_ms: Some(Some(ledger.unix_ms() + rng.within(0..2_000))), ..plain },
@@ -44,10 +48,16 @@ impl Changes {
                 JobChange { queue: Some(rng.pick(&queues).name.clone()), ..plain }
             }
             _ => {
-                let (only_failed, key) = (rng.percent(30), rng.within(0..1 << 32));
-                return Some(Call::Requeue(Requeue { target, only_failed, key }));
+                let only = rng.percent(30).then_some(RequeueOnly::Failed);
+                return Some(Call::Requeue(Box::new(Requeue {
+                    target,
+                    only,
+                    is_held: false,
+                    change: plain,
+                    key,
+                })));
             }
         };
-        Some(Call::Update(target, Box::new(change)))
+        Some(Call::Update(Box::new(Update { target, change, key })))
     }
 }

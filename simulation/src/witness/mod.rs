@@ -50,7 +50,7 @@ pub fn testify(mut ledger: Ledger, batch: &Batch, decided: u64, totals: &mut Tot
                 totals.updates += 1;
                 facts.push(Fact::Updated { lease: after.id, terms: terms_of(after) });
             }
-            totals.requeues += u64::from(matches!(command, Command::RequeueEnded { .. }));
+            totals.requeues += u64::from(matches!(command, Command::RequeueEnded(_)));
             facts.extend(change(before.as_deref(), after, decided, totals));
         }
     }

@@ -11,7 +11,7 @@ use crate::cli::json;
 use crate::cli::output::{self, or_blank};
 use crate::client::Client;
 use crate::input::index_list;
-use crate::model::count;
+use crate::model::{Mib, Span, count};
 use crate::wire::api::{self, Lease};
 
 /// How many different reasons `show` prints. Its JSON has every job.
@@ -61,8 +61,11 @@ pub async fn show(global: &Global, client: &Client, first: &Lease) -> Outcome {
     let is_unsuccessful =
         |lease: &&Lease| !matches!(lease.outcome(), api::Outcome::Unspecified | api::Outcome::Succeeded);
     let unsuccessful: Vec<_> = members.iter().filter(is_unsuccessful).collect();
-    let gpu_hours: f64 =
-        members.iter().filter_map(|lease| lease.gpu_hours).fold(0.0, |sum, hours| sum + hours);
+    let gpu_hours: f64 = members
+        .iter()
+        .flat_map(|lease| [lease.gpu_hours, lease.job.as_ref().and_then(|job| job.earlier_gpu_hours)])
+        .flatten()
+        .fold(0.0, |sum, hours| sum + hours);
 
     let brief = |lease: &&Lease| {
         let exit_code = lease.job.as_ref().and_then(|job| job.exit_code);
@@ -81,6 +84,9 @@ pub async fn show(global: &Global, client: &Client, first: &Lease) -> Outcome {
             .iter()
             .find(|lease| matches!(lease.status(), api::LeaseStatus::Queued | api::LeaseStatus::Paused));
         let forgotten = Some(size.saturating_sub(members.len())).filter(|&count| count > 0);
+        let ends: Option<Vec<_>> = members.iter().map(|lease| lease.ended_unix_ms).collect();
+        let most_memory =
+            members.iter().filter_map(|lease| lease.job.as_ref()?.used.as_ref()?.max_memory_mib).max();
         let mut rows = vec![
             ("array", format!("{id}, of {}", count(size, "job"))),
             ("name", request.name().into()),
@@ -92,9 +98,17 @@ pub async fn show(global: &Global, client: &Client, first: &Lease) -> Outcome {
             ),
             ("reason", or_blank(waiting.map(Lease::reason))),
             ("submitted", output::when(first.submitted_unix_ms)),
+            (
+                "started",
+                or_blank(members.iter().filter_map(|lease| lease.started_unix_ms).min().map(output::when)),
+            ),
+            ("ended", or_blank(ends.and_then(|ends| ends.into_iter().max()).map(output::when))),
+            ("time limit", or_blank(request.time_limit_ms.map(Span::millis))),
             ("asked for", asked.unwrap_or_default()),
             ("queue", first.queue().into()),
             ("at once", or_blank(waiting.and_then(|lease| lease.job.as_ref()?.array_throttle))),
+            ("project", request.project().into()),
+            ("used memory", or_blank(most_memory.map(|mib| format!("{} at most in one job", Mib(mib))))),
             ("GPU-hours", output::amount(gpu_hours)),
             ("command", job.command().into()),
             ("directory", job.directory().into()),

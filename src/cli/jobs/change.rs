@@ -6,15 +6,15 @@ use crate::cli::args::Global;
 use crate::cli::failure::{Failure, Outcome};
 use crate::cli::json;
 use crate::cli::request::{gpu_part, read};
-use crate::client::Client;
 use crate::input::{amounts, parse_begin};
 use crate::model::{Invalid, Span, count, limits};
 use crate::wire;
 use crate::wire::api::{self, Lease, LeaseStatus};
 
 #[derive(clap::Args)]
-pub struct UpdateArgs {
-    /// The time limit, from the start of the attempt; +2h adds to the present one
+#[group(skip)]
+struct Changes {
+    /// The time limit, from the start of the attempt; +2h adds to the present one, and none removes it
     #[arg(long, value_name = "TIME", allow_hyphen_values = true)]
     time: Option<String>,
     /// The priority
@@ -26,17 +26,26 @@ pub struct UpdateArgs {
     /// The queue to move to. With an id, --queue does the same
     #[arg(long, value_name = "NAME")]
     set_queue: Option<String>,
+    /// The project to bill. With an id, --project does the same
+    #[arg(long, value_name = "NAME")]
+    set_project: Option<String>,
     /// The most jobs of an array that run at once; 0 for no limit
     #[arg(long, value_name = "N", allow_hyphen_values = true)]
     throttle: Option<String>,
     #[command(flatten)]
     queued: QueuedArgs,
+}
+
+#[derive(clap::Args)]
+pub struct UpdateArgs {
+    #[command(flatten)]
+    changes: Changes,
     #[command(flatten)]
     jobs: Selection,
 }
 
 #[derive(clap::Args)]
-#[command(next_help_heading = "For jobs that are queued or paused")]
+#[command(next_help_heading = "For jobs that are not running")]
 struct QueuedArgs {
     /// Start no sooner than this: now, now+2h, 22:00, tomorrow or "2027-01-11 09:00"
     #[arg(long, value_name = "WHEN")]
@@ -75,6 +84,11 @@ pub struct RequeueArgs {
     /// Only the jobs that have failed or timed out
     #[arg(long)]
     failed: bool,
+    /// Keep them paused until `gpulease resume`
+    #[arg(long)]
+    hold: bool,
+    #[command(flatten)]
+    changes: Changes,
     #[command(flatten)]
     jobs: Selection,
 }
@@ -104,52 +118,63 @@ impl QueuedArgs {
     }
 }
 
-/// The time limit that `id` has, or for an array that of its first job that has not ended.
-async fn present_limit(client: &Client, id: u64, with_array: bool) -> Result<u64, Failure> {
-    let mut job = client.lease(id).await?;
-    if with_array && job.status() == LeaseStatus::Ended {
-        let live = client.array(id).await?.into_iter().find(|member| member.status() != LeaseStatus::Ended);
-        job = live.unwrap_or(job);
+impl Changes {
+    /// Beside an id, `--name`, `--queue` and `--project` can only mean new values, so they are taken out of `jobs`.
+    fn call(&self, jobs: &mut Selection) -> Result<api::UpdateJobRequest, Invalid> {
+        let Selector { name, queue, project, .. } = &mut jobs.selector;
+        let has_ids = !jobs.ids.is_empty();
+        if let Some(pattern) =
+            name.as_ref().filter(|name| has_ids && self.set_name.is_none() && name.contains('*'))
+        {
+            return Err(Invalid::value(
+                "name",
+                pattern,
+                "would be the new name, since there is an id; if you mean that, use --set-name",
+            ));
+        }
+        let new = |set: &Option<String>, flag: &mut Option<String>| {
+            set.clone().or_else(|| flag.take_if(|_| has_ids))
+        };
+        let millis = |text| amounts::time_limit("time", text).map(Span::as_millis);
+        let is_none = |text: &str| ["none", "unlimited", "infinite"].contains(&&*text.to_lowercase());
+        let (time_limit_ms, add_time_ms) = match self.time.as_deref().map(str::trim) {
+            None => (None, None),
+            Some(text) if is_none(text) => (Some(0), None),
+            Some(text) if let Some(more) = text.strip_prefix('+') => (None, Some(millis(more)?)),
+            Some(text) => (Some(millis(text)?), None),
+        };
+        let call = api::UpdateJobRequest {
+            name: new(&self.set_name, name),
+            queue: new(&self.set_queue, queue),
+            project: new(&self.set_project, project),
+            time_limit_ms,
+            add_time_ms,
+            priority: read("priority", &self.priority, amounts::priority)?,
+            array_throttle: read("throttle", &self.throttle, amounts::whole_within(0, u32::MAX))?,
+            ..self.queued.call()?
+        };
+        Ok(call)
     }
-    let limit = job.request.and_then(|request| request.time_limit_ms);
-    limit.ok_or_else(|| Failure::usage(format!("job {id} has no time limit to add to; leave out the +")))
 }
 
 pub async fn update(global: &Global, mut args: UpdateArgs) -> Outcome {
-    // Beside an id, these two flags can only mean the new values.
-    let (name, queue) = match args.jobs.ids.is_empty() {
-        true => (args.set_name, args.set_queue),
-        false => {
-            let Selector { name, queue, .. } = &mut args.jobs.selector;
-            (args.set_name.or_else(|| name.take()), args.set_queue.or_else(|| queue.take()))
-        }
-    };
-    let added = args.time.as_deref().and_then(|text| text.trim().strip_prefix('+'));
-    let time = added.or(args.time.as_deref()).map(|text| amounts::time_limit("time", text)).transpose()?;
-    let for_queued = args.queued.call()?;
-    let is_for_queued = for_queued != api::UpdateJobRequest::default();
-    let call = api::UpdateJobRequest {
-        name,
-        queue,
-        time_limit_ms: time.map(Span::as_millis),
-        priority: read("priority", &args.priority, amounts::priority)?,
-        array_throttle: read("throttle", &args.throttle, amounts::whole_within(0, u32::MAX))?,
-        ..for_queued
-    };
-    wire::change_from(&call)?;
+    let call = args.changes.call(&mut args.jobs)?;
+    wire::update_from(&call, "checked")?;
     if call.array_throttle.is_some() {
         args.jobs.name_the_array();
+        if args.jobs.plain_ids().is_none() && !args.jobs.dry_run {
+            return Err(Failure::usage(
+                "a throttle is that of a whole array; name the array by its id alone",
+            ));
+        }
     }
+    let is_for_queued = args.changes.queued.call()? != api::UpdateJobRequest::default();
     let applies = |job: &Lease| match job.status() {
         LeaseStatus::Queued | LeaseStatus::Paused => true,
         status => status != LeaseStatus::Ended && !is_for_queued,
     };
     each(global, &args.jobs, applies, async |client, id, with_array| {
-        let mut call = api::UpdateJobRequest { id, with_array, ..call.clone() };
-        if let Some(more) = call.time_limit_ms.filter(|_| added.is_some()) {
-            call.time_limit_ms = Some(present_limit(client, id, with_array).await?.saturating_add(more));
-        }
-        let job = client.update_job(call).await?;
+        let job = client.update_job(api::UpdateJobRequest { id, with_array, ..call.clone() }).await?;
         let noun = if with_array && array_of(&job) == Some(id) { "array" } else { "job" };
         Ok((json::lease(&job), format!("{noun} {id} is updated")))
     })
@@ -158,14 +183,24 @@ pub async fn update(global: &Global, mut args: UpdateArgs) -> Outcome {
 
 pub async fn requeue(global: &Global, mut args: RequeueArgs) -> Outcome {
     use api::Outcome::{Expired, Failed, Preempted, TimedOut};
-    const FAILURES: [api::Outcome; 4] = [Failed, TimedOut, Preempted, Expired];
+    let changes = Some(args.changes.call(&mut args.jobs)?);
     if args.failed && args.jobs.plain_ids().is_none() && args.jobs.selector.outcome.is_empty() {
-        args.jobs.selector.outcome = FAILURES.into();
+        args.jobs.selector.outcome = vec![Failed, TimedOut, Preempted, Expired];
     }
+    // A job that was chosen because it runs may succeed before its turn comes.
+    let only_running = !args.failed && !args.jobs.may_mean_ended_jobs();
+    let call = api::RequeueRequest {
+        only_failed: args.failed,
+        only_running,
+        hold: args.hold,
+        changes,
+        ..Default::default()
+    };
+    wire::requeue_from(&call, "checked")?;
     let applies = |job: &Lease| matches!(job.status(), LeaseStatus::Running | LeaseStatus::Ended);
     each(global, &args.jobs, applies, async |client, id, with_array| {
-        let call = api::RequeueRequest { id, with_array, only_failed: args.failed, request_id: None };
-        let api::RequeueResponse { lease, jobs } = client.requeue(call).await?;
+        let api::RequeueResponse { lease, jobs } =
+            client.requeue(api::RequeueRequest { id, with_array, ..call.clone() }).await?;
         let job = lease.unwrap_or_default();
         let text = match (with_array && array_of(&job) == Some(id), job.status()) {
             (true, _) => format!("requeued {} of array {id}", count(jobs, "job")),

@@ -57,9 +57,7 @@ pub async fn each(
         }
         Some(jobs) => print_all(global, stream::iter(jobs).then(|&job| one(job))).await,
         None => {
-            let mut jobs = selection
-                .jobs(&client, !selection.ids.is_empty() || selection.selector.array.is_some())
-                .await?;
+            let mut jobs = selection.jobs(&client, selection.may_mean_ended_jobs()).await?;
             jobs.retain(applies);
             if selection.dry_run || jobs.is_empty() {
                 return list::print(global, &jobs, list::Layout::default());

@@ -1,13 +1,13 @@
 //! `history` and `audit`.
 
-use super::select::Selector;
+use super::select::{Selector, array_of, index_of};
 use super::show;
 use crate::cli::args::Global;
 use crate::cli::failure::{Failure, Outcome};
 use crate::cli::output::{self, or_blank};
 use crate::cli::{csv, json};
 use crate::client::{self, Client};
-use crate::input::{self, JobId};
+use crate::input::{self, JobId, JobRange};
 use crate::model::{Invalid, RefusalKind, count, limits};
 use crate::wire::api;
 
@@ -39,6 +39,9 @@ pub struct Args {
 
 #[derive(clap::Args)]
 pub struct HistoryArgs {
+    /// Only these jobs or arrays; 12_3 is index 3 of array 12, and 12_[3-9] a range
+    #[arg(value_name = "ID", value_parser = JobRange::parse)]
+    ids: Vec<JobRange>,
     /// One row for each attempt of a job, and for each queue that the attempt was in
     #[arg(long)]
     attempts: bool,
@@ -111,6 +114,7 @@ fn flat(job: &api::Lease) -> serde_json::Value {
     let measured = ["max_memory_mib", "cpu_seconds", "max_gpu_memory_mib", "mean_gpu_utilization"]
         .map(|key| (key, all["used"][key].clone()));
     let later = measured.into_iter().chain(["started", "project"].map(|key| (key, all[key].clone())));
+    let later = later.chain(["array", "array_index"].map(|key| (key, all["job"][key].clone())));
     columns.into_iter().map(|key| (key, all[key].clone())).chain(used).chain(later).collect()
 }
 
@@ -161,7 +165,7 @@ fn list_attempts(global: &Global, jobs: &[api::Lease], queue: Option<&String>, i
 
 pub async fn history(
     global: &Global,
-    HistoryArgs { selector, attempts, common: args }: HistoryArgs,
+    HistoryArgs { ids, selector, attempts, common: args }: HistoryArgs,
 ) -> Outcome {
     let (is_csv, client) = (args.format.is_csv(global)?, global.client()?);
     let call = api::ListHistoryRequest {
@@ -172,15 +176,23 @@ pub async fn history(
         until_unix_ms: args.until,
         ..Default::default()
     };
-    let fetch = async |page| {
-        let answer = client.history(api::ListHistoryRequest { page: Some(page), ..call.clone() }).await?;
-        Ok((
-            answer.jobs.into_iter().filter(|job| selector.admits(job)).collect(),
-            answer.next_page,
-            answer.is_partial,
-        ))
+    let find = async |call: api::ListHistoryRequest| {
+        let is_meant = |job: &api::Lease| {
+            selector.admits(job) && (ids.is_empty() || ids.iter().any(|range| range.includes(job)))
+        };
+        let fetch = async |page| {
+            let answer = client.history(api::ListHistoryRequest { page: Some(page), ..call.clone() }).await?;
+            Ok((answer.jobs.into_iter().filter(is_meant).collect(), answer.next_page, answer.is_partial))
+        };
+        args.gather(fetch).await
     };
-    let jobs = args.gather(fetch).await?;
+    let mut jobs = if ids.is_empty() { find(call.clone()).await? } else { Vec::new() };
+    for id in ids.iter().map(JobRange::id) {
+        jobs.extend(find(api::ListHistoryRequest { id: Some(id), ..call.clone() }).await?);
+        jobs.extend(find(api::ListHistoryRequest { array: Some(id), ..call.clone() }).await?);
+    }
+    jobs.sort_by_key(|job| (job.ended_unix_ms, job.id));
+    jobs.dedup_by_key(|job| (job.ended_unix_ms, job.id));
     if attempts {
         return list_attempts(global, &jobs, call.queue.as_ref(), is_csv);
     }
@@ -191,7 +203,10 @@ pub async fn history(
     global.list_sparse(&jobs, json::lease, (header, 9, "no such job has ended"), |job| {
         [
             job.id.to_string(),
-            or_blank(name_of(job)),
+            or_blank(name_of(job))
+                + &or_blank(
+                    array_of(job).zip(index_of(job)).map(|(array, index)| format!(" ({array}_{index})")),
+                ),
             job.user.clone(),
             job.queue().into(),
             or_blank(job.outcome().word()),

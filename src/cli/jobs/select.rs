@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::submit::resolve;
 use crate::cli::failure::Failure;
 use crate::client::{Client, every_page};
-use crate::input::{JobRange, fits};
+use crate::input::{JobRange, fits, index_list};
 use crate::model::{Invalid, RefusalKind};
 use crate::wire::api::{self, Lease, LeaseStatus};
 
@@ -30,7 +30,7 @@ pub struct Selector {
     pub queue: Option<String>,
     /// Only those of this project
     #[arg(long, value_name = "NAME")]
-    project: Option<String>,
+    pub project: Option<String>,
     /// Only those that are queued, running, stopping, paused or ended; several may be joined by commas
     #[arg(long, value_name = "STATUS", value_delimiter = ',', value_parser = status)]
     status: Vec<LeaseStatus>,
@@ -58,7 +58,7 @@ fn constant(prefix: &str, text: &str) -> String {
 }
 
 fn status(text: &str) -> Result<LeaseStatus, Invalid> {
-    let known = LeaseStatus::from_str_name(&constant("LEASE_STATUS_", text))
+    let known = LeaseStatus::from_str_name(&constant("LEASE_STATUS_", text).replace("PENDING", "QUEUED"))
         .filter(|&known| known != LeaseStatus::Unspecified);
     let advice = "is unknown; write queued, running, stopping, paused or ended, or use --outcome for how a job has ended";
     known.ok_or_else(|| Invalid::value("the status", text, advice))
@@ -131,6 +131,11 @@ impl Selector {
     ) -> Result<Vec<Lease>, Failure> {
         let all = with_ended || !self.outcome.is_empty() || self.status.contains(&LeaseStatus::Ended);
         if ids.is_empty() {
+            if let Some(array) = self.array
+                && client.array(array).await?.is_empty()
+            {
+                return Err(Failure::refused(RefusalKind::NotFound, format!("there is no array {array}")));
+            }
             let means_own = !self.is_empty() && self.user.is_none() && self.array.is_none();
             let user = if means_own { Some(client.who_am_i().await?.user) } else { self.user() };
             return self
@@ -159,10 +164,13 @@ impl Selector {
                         format!("there is no array {array}"),
                     ));
                 }
+                if !client.array(*array).await?.iter().any(|lease| range.includes(lease)) {
+                    let message =
+                        format!("array {array} has no job with an index in {}", index_list(indexes));
+                    return Err(Failure::refused(RefusalKind::NotFound, message));
+                }
                 let mut found = self.list(client, members(*array)).await?;
-                found.retain(|lease| {
-                    index_of(lease).is_some_and(|index| indexes.binary_search(&index).is_ok())
-                });
+                found.retain(|lease| range.includes(lease));
                 Ok(found)
             }
             JobRange::One(job) => {
@@ -192,6 +200,13 @@ impl Selection {
         let is_plain = self.selector.is_empty() && !self.dry_run && !self.ids.is_empty();
         let ids = self.ids.iter().map(|range| if let JobRange::One(job) = range { Some(*job) } else { None });
         ids.collect::<Option<_>>().filter(|_| is_plain)
+    }
+
+    /// Flags alone choose among live jobs, unless they ask for ended ones.
+    pub fn may_mean_ended_jobs(&self) -> bool {
+        let Selector { array, status, outcome, .. } = &self.selector;
+        let are_named = !self.ids.is_empty() || array.is_some();
+        status.contains(&LeaseStatus::Ended) || (status.is_empty() && (are_named || !outcome.is_empty()))
     }
 
     /// Makes `--array ID` the id, for a change to the array as a whole.

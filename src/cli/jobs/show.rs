@@ -74,7 +74,16 @@ fn describe(lease: &Lease) -> io::Result<()> {
         ("submitted", output::when(lease.submitted_unix_ms)),
         ("started", or_blank(lease.started_unix_ms.map(output::when))),
         ("ended", or_blank(lease.ended_unix_ms.map(output::when))),
-        ("elapsed", or_blank(lease.run_ms.map(output::elapsed))),
+        (
+            "elapsed",
+            or_blank(lease.run_ms.map(|ms| {
+                format!(
+                    "{}{}",
+                    output::elapsed(ms),
+                    if lease.attempt > 1 { ", with earlier attempts" } else { "" }
+                )
+            })),
+        ),
         ("time limit", span(request.time_limit_ms)),
         ("time left", or_blank(lease.time_left_ms.map(output::elapsed))),
         ("asked for", asked.unwrap_or_default()),
@@ -119,6 +128,10 @@ fn job_rows(lease: &Lease, job: &api::Job) -> Vec<(&'static str, String)> {
         ("directory", job.directory().into()),
         ("runs as", job.run_as.clone()),
         ("array", or_blank(job.array.map(|id| format!("{id}, index {}", job.array_index())))),
+        (
+            "before requeue",
+            or_blank(job.earlier_gpu_hours.map(|hours| format!("{} GPU-hours", output::amount(hours)))),
+        ),
         ("begins", or_blank(job.begin_unix_ms.map(output::when))),
         ("requeue until", or_blank(job.requeue_until_unix_ms.map(output::when))),
         ("attempt", or_blank(Some(lease.attempt).filter(|&attempt| attempt > 0))),

@@ -157,14 +157,15 @@ impl Broker for Coordinator {
 
     async fn update_job(&self, call: Request<api::UpdateJobRequest>) -> Result<Response<api::Lease>> {
         let (caller, call) = (self.caller(call.metadata()).await?, call.get_ref());
-        let target = Target { id: call.id, with_array: call.with_array };
-        respond(self.steer(caller, Call::Update(target, Box::new(wire::change_from(call)?))).await?)
+        let update = wire::update_from(call, &crate::config::random_hex(16))?;
+        respond(self.steer(caller, Call::Update(Box::new(update))).await?)
     }
 
     async fn requeue(&self, call: Request<api::RequeueRequest>) -> Result<Response<api::RequeueResponse>> {
         let caller = self.caller(call.metadata()).await?;
         let requeue = wire::requeue_from(call.get_ref(), &crate::config::random_hex(16))?;
-        let Reply::Requeued { first, jobs } = self.change(caller.clone(), Call::Requeue(requeue)).await?
+        let Reply::Requeued { first, jobs } =
+            self.change(caller.clone(), Call::Requeue(Box::new(requeue))).await?
         else {
             return respond(None);
         };

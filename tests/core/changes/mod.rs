@@ -47,9 +47,10 @@ impl Cluster {
         lease_in(self.submit_as(user, job)).lease.id
     }
 
-    fn update(&mut self, user: &str, id: LeaseId, change: api::UpdateJobRequest) -> Answer {
-        let change = Box::new(wire::change_from(&change).unwrap());
-        self.call(user, Call::Update(Target { id, with_array: true }, change))
+    fn update(&mut self, user: &str, id: LeaseId, mut call: api::UpdateJobRequest) -> Answer {
+        (call.id, call.with_array) = (id, true);
+        let fresh_id = self.commits.len().to_string();
+        self.call(user, Call::Update(Box::new(wire::update_from(&call, &fresh_id).unwrap())))
     }
 
     fn apply_policy(&mut self, text: &str) {

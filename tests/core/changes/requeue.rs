@@ -2,14 +2,20 @@
 
 use gpulease::leader::Reply;
 use gpulease::model::EndingKind::{Failed, Succeeded};
-use gpulease::model::{Outcome, Requeue, limits};
+use gpulease::model::{Outcome, limits};
 
 use super::*;
 
 impl Cluster {
     fn requeue(&mut self, user: &str, id: LeaseId, only_failed: bool, key: u64) -> Answer {
+        let call = message!(RequeueRequest { only_failed: only_failed, request_id: Some(key.to_string()) });
+        self.requeue_with(user, id, call)
+    }
+
+    fn requeue_with(&mut self, user: &str, id: LeaseId, mut call: api::RequeueRequest) -> Answer {
         self.run_for(Span::millis(1));
-        self.call(user, Call::Requeue(Requeue { target: Target { id, with_array: true }, only_failed, key }))
+        (call.id, call.with_array) = (id, true);
+        self.call(user, Call::Requeue(Box::new(wire::requeue_from(&call, "fresh").unwrap())))
     }
 
     fn attempt(&self, id: LeaseId) -> Option<u32> {
@@ -134,4 +140,35 @@ fn a_large_array_is_requeued_in_parts_and_each_job_once() {
     assert_eq!(cluster.replica.live_count(), 3_000);
     assert!(cluster.commits.iter().all(|commit| commit.effects.leases.len() < 3_000));
     cluster.leader.planner().audit().unwrap();
+}
+
+#[test]
+fn failed_jobs_run_again_with_more_time_under_the_arrays_present_throttle_and_keep_their_cost() {
+    let mut cluster = fleet(1, 4);
+    let mut array = timed(1.0, HOUR);
+    array.array = (0..4).collect();
+    let id = cluster.add("ada", &array);
+    cluster.run_for(Span::secs(1));
+    (0..3).for_each(|at| cluster.end(id + at, Failed));
+    cluster.update("ada", id, message!(UpdateJobRequest { array_throttle: Some(2) })).unwrap();
+    let changes = Some(message!(UpdateJobRequest { add_time_ms: Some(HOUR.as_millis()) }));
+    let call = message!(RequeueRequest { only_failed: true, hold: true, changes: changes });
+    cluster.requeue_with("ada", id, call).unwrap();
+    assert!(cluster.job(id).is_paused());
+
+    cluster.call("ada", Call::Resume(Target { id, with_array: true }, None)).unwrap();
+    assert_eq!([0, 1, 2, 3].map(|at| cluster.attempt(id + at)), [Some(2), None, None, Some(1)]);
+    assert_eq!([0, 3].map(|at| cluster.job(id + at).request.time_limit.unwrap().0 / HOUR.0), [2, 1]);
+    assert_eq!(cluster.job(id).job.as_ref().unwrap().earlier_gpu_time.unwrap().0, 1_000);
+}
+
+#[test]
+fn a_job_that_was_chosen_as_running_is_not_run_again_once_it_has_succeeded() {
+    let mut cluster = fleet(1, 1);
+    let id = cluster.add("ada", &plain("work"));
+    cluster.end(id, Succeeded);
+    refused(
+        cluster.requeue_with("ada", id, message!(RequeueRequest { only_running: true })),
+        "is not running",
+    );
 }

@@ -78,7 +78,7 @@ fn an_owner_gets_no_more_than_at_submission_and_only_an_admins_priority_preempts
     cluster.update("admin", waiting, priority(100)).unwrap();
     assert!(cluster.job(running).notice().is_some() && cluster.job(waiting).claim().is_some());
     // The owner cannot take that right along to another request.
-    cluster.update("ada", waiting, time(HOUR)).unwrap();
+    cluster.update("ada", waiting, message!(UpdateJobRequest { cpu_milli: Some(1_000) })).unwrap();
     assert_eq!(cluster.replica.rules().effective_priority_of(cluster.job(waiting)), 0);
 }
 
@@ -120,4 +120,37 @@ fn a_throttle_changes_for_all_of_an_array_that_takes_several_batches() {
     assert_eq!(running(&cluster), 4);
     assert!(cluster.replica.queue().all(|lease| lease.job.as_ref().unwrap().spec.throttle.is_none()));
     cluster.leader.planner().audit().unwrap();
+}
+
+#[test]
+fn what_an_update_does_not_name_stays_and_is_not_checked_again() {
+    let mut cluster = fleet(1, 2);
+    let unlimited = cluster.add("ada", &job(api::Request::default()));
+    let long = cluster.add("ada", &timed(1.0, Span(10 * HOUR.0)));
+    cluster.apply_policy("[queues.default]\nmax_time = '1h'\n[queues.short]\nmax_time = '1h'");
+    let priority = |priority| message!(UpdateJobRequest { priority: Some(priority) });
+    cluster.update("ada", unlimited, priority(5)).unwrap();
+    refused(cluster.update("ada", unlimited, queue("short")), "give --time too");
+    assert_eq!(cluster.job(unlimited).request.time_limit, None);
+
+    cluster.update("admin", long, priority(500)).unwrap();
+    cluster.update("ada", long, time(Span(9 * HOUR.0))).unwrap();
+    cluster.update("ada", long, priority(400)).unwrap();
+    refused(cluster.update("ada", long, time(Span(10 * HOUR.0))), "above the 1h");
+    refused(cluster.update("ada", long, time(Span(0))), "gives every job a time limit");
+    cluster.update("admin", long, time(Span(0))).unwrap();
+    assert_eq!(cluster.job(long).request.time_limit, None);
+}
+
+#[test]
+fn more_time_is_added_to_each_jobs_own_limit_and_a_retry_adds_none() {
+    let mut cluster = fleet(1, 1);
+    let mut array = timed(1.0, HOUR);
+    array.array = vec![0, 1];
+    let id = cluster.add("ada", &array);
+    cluster.update("ada", id + 1, time(Span(10 * HOUR.0))).unwrap();
+    let more =
+        message!(UpdateJobRequest { add_time_ms: Some(HOUR.as_millis()), request_id: Some("once".into()) });
+    (0..2).for_each(|_| drop(cluster.update("ada", id, more.clone()).unwrap()));
+    assert_eq!([0, 1].map(|at| cluster.job(id + at).request.time_limit.unwrap().0 / HOUR.0), [2, 11]);
 }

@@ -41,7 +41,8 @@ impl Ledger {
             continuations_used: None,
             begin_unix_ms: new.begin_unix_ms,
             requeue_until_unix_ms: None,
-            requeue_key: None,
+            change_key: None,
+            earlier_gpu_time: None,
         };
         let request = Shared::new(new.request.clone());
         for at in 0..all.count as usize {

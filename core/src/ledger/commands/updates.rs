@@ -6,8 +6,8 @@ use super::leases::require;
 use crate::ledger::ranges::request_in_range;
 use crate::ledger::{Effects, Ledger, Violation};
 use crate::model::{
-    Cause, EventKind, Job, JobSpec, JobUpdate, Lease, LeaseId, Leases, Progress, Request, Shared, Span,
-    State, Time, UserName,
+    Cause, EventKind, GpuTime, Job, JobSpec, JobUpdate, Lease, LeaseId, Leases, Pause, Progress, Request,
+    Revival, Shared, Span, State, Time, UserName,
 };
 
 fn check_list(jobs: &[LeaseId], request: &Request) -> Result<(), Violation> {
@@ -18,6 +18,15 @@ fn check_list(jobs: &[LeaseId], request: &Request) -> Result<(), Violation> {
 
 fn array_of(lease: &Lease) -> Option<Leases> {
     lease.job.as_ref()?.array.map(|(array, _)| array)
+}
+
+/// The jobs of an array go on sharing one spec, which is the `last` that was made.
+fn set_throttle(job: &mut Job, throttle: Option<u32>, last: &mut Option<Shared<JobSpec>>) {
+    if job.spec.throttle != throttle {
+        let spec = JobSpec { throttle, ..JobSpec::clone(&job.spec) };
+        job.spec = last.take().filter(|last| **last == spec).unwrap_or_else(|| Shared::new(spec));
+        *last = Some(job.spec.clone());
+    }
 }
 
 /// Whether resources that were set aside for `before` are still rightly so for `after`.
@@ -63,11 +72,8 @@ impl Ledger {
                 [&*before, &after].into_iter().for_each(|lease| self.read_meters_of(lease));
             }
             let job = after.job.as_mut().expect("checked to be a job");
-            if job.spec.throttle != update.throttle {
-                let spec = JobSpec { throttle: update.throttle, ..JobSpec::clone(&job.spec) };
-                job.spec = last_spec.filter(|last| **last == spec).unwrap_or_else(|| Shared::new(spec));
-                last_spec = Some(job.spec.clone());
-            }
+            set_throttle(job, update.throttle, &mut last_spec);
+            job.change_key = Some(update.key);
             if std::mem::replace(&mut job.begin_unix_ms, update.begin_unix_ms).is_some() {
                 job.queued = self.now();
             }
@@ -104,7 +110,7 @@ impl Ledger {
     ) -> Result<(), Violation> {
         let lease = self.live_lease(id)?;
         require(lease.job.is_some() && lease.is_running(), id, "is not a job that runs")?;
-        let lease = self.rewrite(lease, |job| job.requeue_key = Some(key), effects);
+        let lease = self.rewrite(lease, |job| job.change_key = Some(key), effects);
         self.give_notice(lease, Cause::RequeuedBy(by.clone()), effects);
         Ok(())
     }
@@ -112,12 +118,11 @@ impl Ledger {
     /// The history has what each job has used so far, so its next row there starts from nothing.
     pub(crate) fn requeue_ended(
         &mut self,
-        jobs: &[LeaseId],
-        request: &Request,
-        by: &UserName,
-        key: u64,
+        revival: &Revival,
         effects: &mut Effects,
     ) -> Result<(), Violation> {
+        let Revival { update: JobUpdate { jobs, request, throttle, begin_unix_ms, key }, by, is_held } =
+            revival;
         check_list(jobs, request)?;
         let (mut ended, mut renewed) = (Vec::<Arc<Lease>>::new(), Vec::new());
         for &id in jobs {
@@ -129,6 +134,8 @@ impl Ledger {
                 .is_none_or(|first| first.user == lease.user && array_of(first) == array_of(lease));
             require(is_alike && lease.request.shape.run_as == request.shape.run_as, id, "is not that job")?;
             require(!self.has_dependents_to_update(lease), id, "has dependents that have yet to be updated")?;
+            let gpu_times =
+                job.charges.iter().flatten().map(|charge| charge.gpu_time).chain(job.earlier_gpu_time);
             renewed.push(Job {
                 awaits: self.dependencies_to_requeue(lease, job)?,
                 pending_termination: None,
@@ -136,14 +143,17 @@ impl Ledger {
                 queued: self.now(),
                 waited: Span(0),
                 progress: Progress::default(),
-                pause: None,
+                pause: is_held.then(|| Pause::By(by.clone())),
                 faults: 0,
                 charges: None,
                 is_last_attempt: job.spec.runs_once,
                 used: None,
                 continuations_used: None,
                 requeue_until_unix_ms: None,
-                requeue_key: Some(key),
+                change_key: Some(*key),
+                begin_unix_ms: *begin_unix_ms,
+                avoid: None,
+                earlier_gpu_time: Some(GpuTime(gpu_times.map(|time| time.0).sum())),
                 ..job.clone()
             });
             ended.push(lease.clone());
@@ -154,7 +164,9 @@ impl Ledger {
         self.forget_ended(&ended);
         let request = Shared::new(request.clone());
         let event = EventKind::Requeued(Cause::RequeuedBy(by.clone()).to_string().as_str().into());
-        for (lease, job) in ended.iter().zip(renewed) {
+        let mut last_spec = None;
+        for (lease, mut job) in ended.iter().zip(renewed) {
+            set_throttle(&mut job, *throttle, &mut last_spec);
             let state = State::Queued { expires: Time::NEVER, claim: None };
             let lease = Lease {
                 request: request.clone(),

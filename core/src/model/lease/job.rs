@@ -203,9 +203,12 @@ pub struct Job {
     /// Once it has ended: until when the ledger keeps its command and environment, so that it can be requeued.
     #[n(20)]
     pub requeue_until_unix_ms: Option<u64>,
-    /// Of the last call that has requeued it, so that a retry of that call does not do so again.
+    /// Of the last call that has updated or requeued it, so that a retry of that call does not do so again.
     #[n(21)]
-    pub requeue_key: Option<u64>,
+    pub change_key: Option<u64>,
+    /// What it had used when it was last requeued after its end. That is no longer in `charges`.
+    #[n(26)]
+    pub earlier_gpu_time: Option<crate::model::GpuTime>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
@@ -353,6 +356,11 @@ impl Leases {
 }
 
 impl Outcome {
+    /// Whether it is neither a success nor a cancellation.
+    pub fn is_failure(self) -> bool {
+        !self.is_ok() && self != Outcome::Cancelled
+    }
+
     /// What a dependency counts as success.
     pub fn is_ok(self) -> bool {
         matches!(self, Outcome::Succeeded | Outcome::Released)

@@ -383,19 +383,8 @@ pub enum Command {
         #[n(2)]
         key: u64,
     },
-    /// Puts an ended job, or ended jobs of one array, back in the queue, where they ask for `request`.
     #[n(62)]
-    RequeueEnded {
-        /// In rising order.
-        #[n(0)]
-        jobs: Vec<LeaseId>,
-        #[n(1)]
-        request: Box<Request>,
-        #[n(2)]
-        by: UserName,
-        #[n(3)]
-        key: u64,
-    },
+    RequeueEnded(#[n(0)] Box<crate::model::Revival>),
     /// Removes the command and environment of an ended job, which can then no longer be requeued.
     #[n(63)]
     DropProgram(#[n(0)] LeaseId),
@@ -491,7 +480,9 @@ impl Command {
                 request.shape.models.len() + request.shape.listed_bytes() / 256
             }
             Command::UpdateJobs(update) => update.jobs.len() + update.request.shape.listed_bytes() / 256,
-            Command::RequeueEnded { jobs, request, .. } => jobs.len() + request.shape.listed_bytes() / 256,
+            Command::RequeueEnded(revival) => {
+                revival.update.jobs.len() + revival.update.request.shape.listed_bytes() / 256
+            }
             Command::Grant { slices, .. } => of_slices(slices),
             Command::Claim { claim, victims, .. } => of_slices(&claim.slices) + victims.len(),
             Command::PutNodes(nodes) => nodes.iter().map(|node| 1 + node.gpus.len()).sum(),

@@ -49,7 +49,7 @@ impl Command {
             Command::Notified { .. } => (NOTIFY_FORMAT, "a notification"),
             Command::SubmitJobs(new) if new.spec.notify.is_some() => (NOTIFY_FORMAT, "a notification"),
             Command::UpdateJobs(_) => (REQUEUE_FORMAT, "updating a job"),
-            Command::Requeue { .. } | Command::RequeueEnded { .. } => (REQUEUE_FORMAT, "requeueing a job"),
+            Command::Requeue { .. } | Command::RequeueEnded(_) => (REQUEUE_FORMAT, "requeueing a job"),
             Command::DropProgram(_) | Command::Begin(_) => (REQUEUE_FORMAT, "this"),
             Command::Submit { request, .. } if let Some(flag) = later_flag(request) => (6, flag),
             Command::SubmitJobs(new) if let Some(flag) = later_flag(&new.request) => (6, flag),

@@ -37,6 +37,9 @@ fn of_job(ledger: &Ledger, lease: &Lease, job: &Job) -> Option<Reason> {
     let public = match &lease.state {
         State::Queued { .. } if let (Some(pause), None) = (&job.pause, &job.pending_termination) => {
             Some(match pause {
+                Pause::By(user) if let Some((array, _)) = job.array => {
+                    format!("paused by {user}; `gpulease resume {}` lets its array go on", array.first)
+                }
                 Pause::By(user) => format!("paused by {user}; `gpulease resume {}` lets it go on", lease.id),
                 Pause::InDoubt => format!(
                     "paused: it has run since the backup that the cluster was restored from; `gpulease resume {}` runs it again",

@@ -7,10 +7,6 @@ use crate::schedule::explain::reason::rounded;
 use crate::schedule::quota::{caps, reserved};
 use crate::schedule::{Candidate, Planner};
 
-fn refuse(message: String) -> Result<(), Refusal> {
-    Err(Refusal::new(RefusalKind::Conflict, message))
-}
-
 impl Planner {
     /// Tries `updates` on a copy of the ledger, and refuses them if a job would get what it could not have asked for.
     pub fn check_holders(&mut self, updates: &[JobUpdate]) -> Result<(), Refusal> {
@@ -40,7 +36,7 @@ impl Planner {
             }
             let began = job.held().map_or(due, |grant| grant.at);
             let longest = Span::secs((due - (began + job.grace)).0 / Span::secs(1).0);
-            refuse(format!(
+            Refusal::conflict(format!(
                 "job {} cannot run that long: {} has a backfill reservation on its resources, due in {}. Its time limit can be {longest} at most",
                 job.id,
                 self.ledger.label(backfill.id),
@@ -68,8 +64,9 @@ fn check_queue(ledger: &Ledger, job: &Lease, update: &JobUpdate) -> Result<(), R
     if candidate.queue_node.name == present.name {
         return Ok(());
     }
-    let cannot =
-        |why| refuse(format!("job {} cannot move to queue {}: {why}", job.id, candidate.queue_node.name));
+    let cannot = |why| {
+        Refusal::conflict(format!("job {} cannot move to queue {}: {why}", job.id, candidate.queue_node.name))
+    };
     for state in job.slices().iter().filter_map(|slice| ledger.node(&slice.node)) {
         if let Some(queue) = candidate.queue_barring(&state.node) {
             return cannot(format!(
@@ -97,7 +94,7 @@ fn check_dated_reservations(ledger: &Ledger, before: &Lease, after: &Lease) -> R
         is_in_the_way(after) && !is_in_the_way(before) && nodes.any(|state| reservation.covers(&state.node))
     });
     barring.map_or(Ok(()), |(name, _, starts_in)| {
-        refuse(format!(
+        Refusal::conflict(format!(
             "job {} would run into reservation {name}, which starts in {}",
             after.id,
             rounded(starts_in)

@@ -203,7 +203,7 @@ impl Planner {
             Command::UpdateJobs(_)
             | Command::Begin(_)
             | Command::Requeue { .. }
-            | Command::RequeueEnded { .. } => true,
+            | Command::RequeueEnded(_) => true,
             Command::Evict { .. } | Command::GiveUp(_) | Command::Pause { .. } | Command::Resume { .. } => {
                 true
             }
