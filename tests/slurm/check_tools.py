@@ -1,3 +1,4 @@
+#!/usr/bin/env python3
 """Installs tools that were written for Slurm, each in a virtual environment, and gives each real work on a test site.
 
 The work is in tools/. It uses no GPU. GPULEASE_BIN names the program; the default is the debug build.

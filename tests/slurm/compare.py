@@ -1,3 +1,4 @@
+#!/usr/bin/env python3
 """Runs each case under Slurm and under gpulease, and prints where their answers differ.
 
 Slurm needs root, and Debian's slurmctld, slurmd, slurmdbd, slurm-client and mariadb-server.

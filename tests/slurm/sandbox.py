@@ -20,6 +20,8 @@ SYSTEM_PATH = "/usr/bin:/bin:/usr/sbin:/sbin"
 NAMESPACES = ["--net", "--mount", "--uts", "--ipc", "--pid"]
 UNSHARE = ["unshare", *([] if IS_ROOT else ["--map-root-user"]), *NAMESPACES, "--kill-child", "--mount-proc"]
 
+IMPOSSIBLE = "this account may not make namespaces, or iproute2 is missing"
+
 Words = Sequence[str | Path]
 
 

@@ -12,7 +12,7 @@ LANES = 8
 def answers(request):
     """Runs all the chosen cases at once, since most of a case's time is spent waiting."""
     if not sandbox.is_possible():
-        pytest.skip("this account may not make namespaces, or iproute2 is missing")
+        pytest.skip(sandbox.IMPOSSIBLE)
     cases = [item.callspec.params["case"] for item in request.session.items if item.originalname == "test_answer"]
     return runner.run("gpulease", cases, LANES)
 
