@@ -6,8 +6,8 @@ pub mod batch;
 mod failure;
 mod install;
 pub mod options;
-mod steps;
 pub mod query;
+mod steps;
 
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};

@@ -13,6 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
+from . import _inherited
 from ._amounts import bad, whole
 from ._config import StrPath
 from ._errors import Conflict, Error, Invalid, NoRoom, NotFound, Unreachable
@@ -161,7 +162,7 @@ def _start(job: Lease, command: Sequence[str], options: Mapping[str, Any]) -> Js
     start = {"command": command, "variables": variables, "replaces_variables": is_inside, "sets_rank_variables": True}
     if is_inside or "chdir" in options:
         start["directory"] = os.path.abspath(text("chdir", options.get("chdir", ".")))
-    return start
+    return {**start, **(_inherited.limits() if is_inside else {})}
 
 
 class _Run:

@@ -146,7 +146,11 @@ impl Args {
         let directory =
             self.chdir.clone().or(is_inside.then(|| ".".into())).map(std::path::absolute).transpose()?;
         let inherited = if is_inside { launch::own_variables() } else { Vec::new() };
+        let limits = if is_inside { crate::process::inherited::limits() } else { Default::default() };
         Ok(StepStart {
+            stack_bytes: limits.stack_bytes,
+            core_bytes: limits.core_bytes,
+            open_files: limits.open_files,
             command: self.command.clone(),
             variables: [inherited, self.env.clone()].concat(),
             replaces_variables: is_inside,

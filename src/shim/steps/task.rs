@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::part::Part;
 use crate::model::DEFAULTS_VARIABLE;
-use crate::shim::enter::Entry;
+use crate::shim::enter::{Entry, ProcessLimits};
 use crate::shim::orders::Running;
 use crate::shim::pinning::{CpuList, Pinning};
 use crate::shim::{Plan, Variable, start};
@@ -190,6 +190,11 @@ pub fn entry(
         directory: path(&start.directory).unwrap_or(entry.directory),
         umask: start.umask.or(entry.umask),
         pinning: pinning(plan, own_part(&node.cpus, node.cpus_per_task, place)).or(entry.pinning),
+        process_limits: ProcessLimits {
+            stack_bytes: start.stack_bytes.or(plan.process_limits.stack_bytes),
+            core_bytes: start.core_bytes.or(plan.process_limits.core_bytes),
+            open_files: start.open_files.or(plan.process_limits.open_files),
+        },
         task: Some(setup),
         ..entry
     };

@@ -172,7 +172,11 @@ impl Srun<'_> {
         }
         let (mut files, step) = (Files::of(&self.options), &created.step);
         let exported = variables::exported(&self.options, job, of_new_job);
+        let limits = crate::slurm::batch::environment::limits(&self.options);
         let common = StepStart {
+            stack_bytes: limits.stack_bytes,
+            core_bytes: limits.core_bytes,
+            open_files: limits.open_files,
             command: programs::located(self.command.to_vec(), &directory),
             variables: [exported, variables::of_step(&self.options, &self.config, job, step)].concat(),
             replaces_variables: true,

@@ -26,10 +26,10 @@ fn waiting_job(lab: &Lab) -> u64 {
 #[test]
 fn each_task_has_its_rank_its_gpus_and_the_variables_of_its_caller_and_its_node() {
     let lab = Lab::new(Cluster::single("2x2xH100"));
-    let script = r#"export WORD=hello; mkdir sub; cd sub
+    let script = r#"export WORD=hello; ulimit -n 777; mkdir sub; cd sub
         $G step --label --tasks 4 --gpus-per-task 1 -- sh -c 'touch $TMPDIR/x
             echo $WORD ${PWD##*/} step $GPULEASE_STEP_ID node $NODE_RANK gpu $CUDA_VISIBLE_DEVICES $RANK/$WORLD_SIZE'
-        $G step --on ${GPULEASE_NODES#*,} --output 'out-%s-%t' -- sh -c 'echo $GPULEASE_NODE_RANK $CUDA_VISIBLE_DEVICES ${RANK-none} >&2'
+        $G step --on ${GPULEASE_NODES#*,} --output 'out-%s-%t' -- sh -c 'echo $GPULEASE_NODE_RANK $CUDA_VISIBLE_DEVICES ${RANK-none} $(ulimit -n) >&2'
         $G step --tasks 3 -- sh -c 'exit $((GPULEASE_TASK_RANK * 2))'"#;
     let ran = lab.sh(&format!("run {JOB}"), script).run().exits(4).says("task 2 on");
     let expected = [
@@ -39,7 +39,7 @@ fn each_task_has_its_rank_its_gpus_and_the_variables_of_its_caller_and_its_node(
         "3: hello sub step 0 node 1 gpu 1 3/4",
     ];
     assert_eq!(sorted(&ran.stdout), expected);
-    assert_eq!(lab.read("sub/out-1-0"), "1 0,1 none\n");
+    assert_eq!(lab.read("sub/out-1-0"), "1 0,1 none 777\n");
 }
 
 #[test]
