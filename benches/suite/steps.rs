@@ -24,7 +24,7 @@ async fn time(cluster: &Cluster, command: &str, tasks: usize) -> Result<(f64, f6
 pub async fn run(args: &Args) -> Result<()> {
     let cluster = Cluster::start(&["--simulate", &format!("{NODES}x{TASKS_PER_NODE}xH100")]).await?;
     let flags = format!("--nodes {NODES} --gpus {TASKS_PER_NODE} --cpus {TASKS_PER_NODE} --first-node-only");
-    let id = cluster.call(&format!("submit {flags} -- sleep 3600")).await?;
+    let id = cluster.call(&format!("submit --timeout 2m {flags} -- sleep 3600")).await?;
     while cluster.json(&format!("show {id}")).await?["status"] != "running" {
         tokio::time::sleep(Duration::from_millis(100)).await;
     }
