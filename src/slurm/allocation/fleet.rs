@@ -124,10 +124,13 @@ fn as_list<'a>(names: impl IntoIterator<Item = &'a str>) -> Option<String> {
 fn layout_among(options: &Options, demand: &Demand, candidates: &Candidates<'_>) -> Option<(Layout, bool)> {
     let fewest = demand.layouts(&candidates.whole).next()?;
     let spare = if fewest.each_node.gpus > 0 { candidates.free.clone() } else { candidates.spare() };
-    // Of a range, Slurm gives as many nodes as it can without delaying the job.
-    let takes_most = options.nodes().is_some() && !options.has("use-min-nodes");
-    let now = if takes_most { demand.layouts(&spare).last() } else { demand.layouts(&spare).next() };
-    Some(now.map_or((fewest, false), |layout| (demand.filled(layout, &spare), true)))
+    // Of a range, Slurm gives as many nodes as it can without delaying the job. What is free now says little
+    // of the later jobs of an array.
+    let is_array = options.has("array");
+    let takes_most = options.nodes().is_some() && !options.has("use-min-nodes") && !is_array;
+    let layout = demand.layouts(&spare).last().filter(|_| takes_most).unwrap_or(fewest);
+    let has_room = layout.fits(&spare);
+    Some((if is_array { layout } else { demand.filled(layout, &spare) }, has_room))
 }
 
 /// Completes `request`. If no layout fits, it is the smallest, so that the cluster says what is lacking.
@@ -249,6 +252,8 @@ fn take_whole_nodes(options: &Options, demand: &Demand, candidates: &Candidates<
         if demand.gpu_type.as_ref().is_none_or(|gpu_type| !gpu_type.contains("g.")) {
             layout.each_node.gpus = least(|size| size.gpus);
         }
+        let Size { gpus, cpus, .. } = layout.each_node;
+        layout.each_node.memory_mib = demand.memory_for(cpus, gpus).min(least(|size| size.memory_mib));
     } else if demand.memory == Some(Memory::All) {
         layout.each_node.memory_mib = least(|size| size.memory_mib);
     }

@@ -115,6 +115,16 @@ impl Demand {
         for_tasks.max(for_gpus).max(self.least_cpus_per_node.unwrap_or(0).into())
     }
 
+    /// In MiB, or 0 if the options name no amount.
+    pub fn memory_for(&self, cpus: u64, gpus: u64) -> u64 {
+        match self.memory {
+            Some(Memory::PerNode(mib)) => mib,
+            Some(Memory::PerCpu(mib)) => mib.saturating_mul(cpus),
+            Some(Memory::PerGpu(mib)) => mib.saturating_mul(gpus),
+            Some(Memory::All) | None => 0,
+        }
+    }
+
     fn with_fullest(&self, nodes: u32, total: u32, fullest: u32) -> Option<Layout> {
         if fullest == 0 || fullest > self.tasks_on_a_node().unwrap_or(u32::MAX).min(TASKS_PER_NODE) {
             return None;
@@ -131,12 +141,7 @@ impl Demand {
             return None;
         }
         let cpus = self.cpus_for(fullest, gpus);
-        let memory_mib = match self.memory {
-            Some(Memory::PerNode(mib)) => mib,
-            Some(Memory::PerCpu(mib)) => mib.saturating_mul(cpus),
-            Some(Memory::PerGpu(mib)) => mib.saturating_mul(gpus),
-            Some(Memory::All) | None => 0,
-        };
+        let memory_mib = self.memory_for(cpus, gpus);
         let tasks = if self.is_spread { spread(total, nodes) } else { fill(total, nodes, fullest) };
         Some(Layout { tasks, each_node: Size { gpus, cpus, memory_mib } })
     }
