@@ -65,6 +65,29 @@ fn a_batch_script_runs_once_with_the_nodes_and_variables_that_slurm_would_give_i
 }
 
 #[test]
+fn the_tasks_of_a_step_have_their_number_and_what_the_script_has_worked_out_once() {
+    let lab = Lab::new();
+    let lines = r#"#SBATCH --nodes=2 --gpus-per-node=1 --constraint="[t4|h100]"
+leader=$SLURMD_NODENAME run_id=$RANDOM$RANDOM
+srun bash -c 'echo $SLURM_PROCID of $SLURM_NTASKS in $SLURM_JOB_ID' | sort
+srun echo $leader $run_id | uniq -c | cut -d' ' -f7,8"#;
+    assert_eq!(lab.output_of(lines), "0 of 2 in 1\n1 of 2 in 1\n2 sim-1\n");
+
+    // A login shell's profile sets the PATH anew.
+    lab.cluster.write("own-env", "OWN=read");
+    lab.cluster.write("login.sh", "#!/bin/bash -l\necho $(command -v srun) $OWN ${BASH_ENV##*/}");
+    lab.command("slurm sbatch -W login.sh").env("BASH_ENV", lab.cluster.file("own-env")).run().exits(0);
+    assert!(lab.cluster.read("slurm-2.out").ends_with("/slurm-commands/srun read own-env\n"));
+
+    for example in ["sweep", "train"] {
+        let script = format!("{}/examples/slurm/{example}.sbatch", env!("CARGO_MANIFEST_DIR"));
+        lab.command("slurm sbatch --wait").arg(script).run().exits(0);
+    }
+    assert!(lab.cluster.read("sweep-3_2.out").starts_with("job 5 tries the rate 0.01 on GPU "));
+    assert!(lab.cluster.read("slurm-7.out").contains("rank 3 of 4 meets the others at sim-1:15007"));
+}
+
+#[test]
 fn a_batch_job_has_its_files_and_our_flags_win_over_its_lines() {
     let lab = Lab::new();
     let script = r#"#!/bin/bash -eu
@@ -108,6 +131,12 @@ fn the_warning_of_a_time_limit_reaches_only_its_target_and_the_job_may_still_suc
     native.arg("trap 'exit 0' USR1; sleep 600 & wait").run().exits(0);
     lab.cluster.write("late.sh", "#!/bin/sh\n#SBATCH --gpus=1\nsleep 600");
     lab.command("submit --time 3s late.sh").run().exits(0);
+    let script = "#!/bin/bash\n#SBATCH -N2 -t 1 --signal=USR1@55\n\
+        srun sh -c 'trap \"echo a task; exit\" USR1; sleep 600 & wait'; echo the script goes on";
+    lab.cluster.write("steps.sh", script);
+    lab.command("slurm sbatch --wait steps.sh").run().says("job 4");
+    assert!(lab.cluster.read("slurm-4.out").starts_with("a task\na task\n"));
+    assert!(lab.cluster.read("slurm-4.out").ends_with("the script goes on\n"));
 
     lab.command("wait 1 2").run().exits(0);
     assert_eq!(lab.cluster.read("slurm-1.out"), "the shell\nits child goes on\n");

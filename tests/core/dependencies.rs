@@ -72,6 +72,7 @@ fn a_singleton_waits_for_every_earlier_job_of_its_name_even_if_the_one_before_it
 #[test]
 fn a_job_can_wait_for_a_start_and_a_delay_after_it() {
     let mut cluster = with_node(3);
+    cluster.began_unix_ms = Some(1_800_000_000_000);
     cluster.submit(&job(2.0)).unwrap();
     cluster.submit(&after(&[("any", 1)])).unwrap();
     cluster.submit(&after(&[("start", 2)])).unwrap();
@@ -112,6 +113,23 @@ fn one_of_several_alternatives_is_enough_and_a_job_is_cancelled_only_when_none_i
     cluster.submit(&either(&[("ok", 1), ("ok", 2)])).unwrap();
     end(&mut cluster, 2, EndingKind::Succeeded);
     assert_eq!((running(&cluster), cluster.outcome(4)), (vec![3, 5], Some(Outcome::Cancelled)));
+}
+
+#[test]
+fn a_chain_of_retries_stops_once_one_has_succeeded() {
+    for indexes in [&[][..], &[0, 1]] {
+        let (mut cluster, size) = (with_node(8), indexes.len().max(1) as u64);
+        cluster.submit(&job(1.0)).unwrap();
+        cluster.submit(&array(indexes, after(&[("notok", 1)]))).unwrap();
+        for call in [after(&[("notok", 2)]), after(&[("ok", 2)]), after(&[("notok", size + 3)])] {
+            cluster.submit(&call).unwrap();
+        }
+        end(&mut cluster, 1, EndingKind::Succeeded);
+        cluster.submit(&after(&[("notok", 2)])).unwrap();
+        // Only the last of the first five runs: the job that it waits for has lacked a success, which is a failure.
+        assert_eq!(running(&cluster), [size + 4]);
+        assert_eq!(cluster.replica.live_count(), 1);
+    }
 }
 
 #[test]

@@ -34,7 +34,7 @@ pub fn amounts(bytes: &[u8]) -> bool {
 /// An array or a dependency that is read is one that the server takes.
 pub fn job_flags(bytes: &[u8]) -> bool {
     let text = &String::from_utf8_lossy(bytes);
-    let (array, after) = (input::parse_array(text), input::parse_after(text));
+    let (array, after) = (input::parse_array(text), input::After::parse(text, "ok"));
     [array.as_ref().err(), after.as_ref().err()]
         .into_iter()
         .flatten()
@@ -43,8 +43,9 @@ pub fn job_flags(bytes: &[u8]) -> bool {
     (job.array, job.array_throttle) = array.clone().unwrap_or_default();
     assert!(wire::job_from(&super::samples::admin("admin"), &job).is_ok());
     array.is_ok()
-        || after
-            .is_ok_and(|after| after.iter().all(|(_, job)| input::JobId::parse(&job.to_string()) == Ok(*job)))
+        || after.is_ok_and(|after| {
+            after.all.iter().all(|it| input::JobId::parse(&it.job.to_string()) == Ok(it.job))
+        })
 }
 
 /// What `nvidia-smi` prints, as XML or as its matrix of links, and what the kernel logs of an Xid.

@@ -116,6 +116,28 @@ fn listed_nodes(options: &Options, names: &[&str]) -> Result<Vec<String>, Reject
     Ok(nodes)
 }
 
+/// The constraints of which a job gets one. Brackets around alternatives ask that all its nodes meet the same.
+fn constraints(options: &Options, has_several_nodes: bool) -> Result<Vec<Option<String>>, Rejection> {
+    let Some(text) = options.text("constraint").filter(|text| !text.is_empty()) else {
+        return Ok(vec![None]);
+    };
+    let checked = |text: &str| match Constraint::parse("the constraint", text) {
+        Ok(constraint) => Ok(Some(constraint.to_string())),
+        Err(invalid) => Err(failed("Invalid feature specification", options.about(&["constraint"], invalid))),
+    };
+    let bracketed = text.split_once('[').and_then(|(before, rest)| Some((before, rest.split_once(']')?)));
+    match bracketed {
+        Some((before, (inside, after))) if has_several_nodes && !inside.contains('(') => {
+            checked(&format!("{before}({inside}){after}"))?;
+            inside.split('|').map(|feature| checked(&format!("{before}({feature}){after}"))).collect()
+        }
+        Some((before, (inside, after))) if !has_several_nodes => {
+            Ok(vec![checked(&format!("{before}({inside}){after}"))?])
+        }
+        _ => Ok(vec![checked(text)?]),
+    }
+}
+
 fn as_list<'a>(names: impl IntoIterator<Item = &'a str>) -> Option<String> {
     Some(host_list::compress(names)).filter(|list| !list.is_empty())
 }
@@ -143,12 +165,6 @@ pub async fn choose(
     notes: &mut Vec<String>,
 ) -> Result<Layout, Error> {
     demand.gpu_type.iter().for_each(|gpu_type| ask_for_type(gpu_type, request));
-    if let Some(text) = options.text("constraint").filter(|text| !text.is_empty()) {
-        let bad = |invalid: crate::model::Invalid| {
-            failed("Invalid feature specification", options.about(&["constraint"], invalid))
-        };
-        request.constraint = Some(Constraint::parse("it", text).map_err(bad)?.to_string());
-    }
     request.exclude = as_list(listed_nodes(options, &["exclude"])?.iter().map(String::as_str));
     request.exclusive = options.has("exclusive");
     let listed = listed_nodes(options, &["nodelist", "nodefile"])?;
@@ -174,20 +190,25 @@ pub async fn choose(
         failed(UNAVAILABLE, options.about(&AMOUNTS, problem))
     })?;
 
+    let constraints = constraints(options, *demand.node_counts().end() > 1)?;
     let is_decided = demand.node_counts().count() == 1
+        && constraints.len() == 1
         && (smallest.tasks.len() == 1 || smallest.tasks[0] == 1 || demand.tasks_per_node.is_some())
         && (listed.is_empty() || request.node.is_some())
         && matches!(partitions, [only] if !only.is_reserved)
         && !request.exclusive
         && demand.memory != Some(Memory::All);
     let nodes = if is_decided { Vec::new() } else { client.nodes().await? };
-    let choices = partitions.iter().map(|partition| {
-        let candidates = Candidates::of(nodes.iter().filter(|node| partition.has(node)), request);
-        (layout_among(options, demand, &candidates), partition, candidates)
+    let places = partitions.iter().flat_map(|partition| constraints.iter().map(move |it| (partition, it)));
+    let choices = places.map(|(partition, constraint)| {
+        let request = api::Request { constraint: constraint.clone(), ..request.clone() };
+        let candidates = Candidates::of(nodes.iter().filter(|node| partition.has(node)), &request);
+        (layout_among(options, demand, &candidates), partition, constraint, candidates)
     });
     let best =
         choices.min_by_key(|(found, ..)| std::cmp::Reverse(found.as_ref().map(|(_, has_room)| *has_room)));
-    let (found, partition, candidates) = best.expect("there is a partition");
+    let (found, partition, constraint, candidates) = best.expect("there is a partition");
+    request.constraint = constraint.clone();
     let mut layout = found.map_or(smallest, |(layout, _)| layout);
     request.queue = partition.name.clone();
     if request.node.is_none() && (partition.is_reserved || !listed.is_empty()) {

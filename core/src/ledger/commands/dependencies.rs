@@ -20,10 +20,18 @@ use crate::model::{
 pub(crate) struct ArrayCounts {
     known: u32,
     failed: u32,
+    /// Those of `failed` that were not needed: see [`was_not_needed`].
+    not_needed: u32,
 }
 
 fn has_failed(lease: &Lease) -> bool {
     lease.outcome().is_some_and(|outcome| !outcome.is_ok())
+}
+
+/// Whether it was to run after a failure, and was cancelled because there was none.
+fn was_not_needed(lease: &Lease) -> bool {
+    let cause = lease.job.as_ref().and_then(|job| job.pending_termination.as_ref());
+    has_failed(lease) && matches!(cause, Some(Cause::Unmet(Dependency { condition: Condition::NotOk, .. })))
 }
 
 fn awaited_by(lease: Option<&Lease>) -> &[Dependency] {
@@ -133,22 +141,33 @@ impl Ledger {
         (left > 0).then(|| self.unix_ms().saturating_add(left))
     }
 
-    /// Whether any of `leases` has ended badly. It is refused if one of them has been forgotten.
-    fn has_failure(&self, leases: Leases) -> Result<bool, Refusal> {
-        if leases.count == 1 {
-            return Ok(has_failed(self.find(leases.first, RefusalKind::NotFound)?));
+    /// Whether a job that was not needed is no failure for `condition`. Otherwise the third job of a chain of
+    /// retries would run after the first had succeeded.
+    fn excuses_unneeded(&self, condition: Condition) -> bool {
+        condition == Condition::NotOk && self.format() >= PER_USER_FORMAT
+    }
+
+    fn fails(&self, lease: &Lease, condition: Condition) -> bool {
+        has_failed(lease) && !(self.excuses_unneeded(condition) && was_not_needed(lease))
+    }
+
+    /// Whether any of its leases has ended badly. It is refused if one of them has been forgotten.
+    fn has_failure(&self, Dependency { on, condition }: Dependency) -> Result<bool, Refusal> {
+        if on.count == 1 {
+            return Ok(self.fails(self.find(on.first, RefusalKind::NotFound)?, condition));
         }
-        match self.index.arrays.get(&leases) {
-            Some(counts) if counts.known == leases.count => Ok(counts.failed > 0),
-            _ => Err(Refusal::forgotten_array(leases.first)),
+        match self.index.arrays.get(&on) {
+            Some(counts) if counts.known == on.count => {
+                Ok(counts.failed > if self.excuses_unneeded(condition) { counts.not_needed } else { 0 })
+            }
+            _ => Err(Refusal::forgotten_array(on.first)),
         }
     }
 
     fn weigh_dependencies(&self, job: &Dependent<'_>, after: &[Dependency]) -> Result<Awaited, Refusal> {
         let (mut awaited, needs_one) = (Awaited::default(), job.spec.needs_one_dependency.is_some());
         for &dependency in after {
-            let has_failure =
-                dependency.condition != Condition::Singleton && self.has_failure(dependency.on)?;
+            let has_failure = dependency.condition != Condition::Singleton && self.has_failure(dependency)?;
             match self.standing_for(job, dependency, has_failure) {
                 Standing::Met if needs_one => {
                     let begin_unix_ms = self.end_of_delay(job.spec, dependency);
@@ -179,7 +198,7 @@ impl Ledger {
         let is_by_index = |dependency: &&Dependency| dependency.condition == Condition::SameIndex;
         let mut members = BTreeMap::new();
         for array in new.after.iter().filter(is_by_index).map(|dependency| dependency.on) {
-            self.has_failure(array)?;
+            self.has_failure(Dependency { on: array, condition: Condition::Ok })?;
             for lease in array.ids().filter_map(|id| self.lease(id)) {
                 let index = lease.job.as_ref().and_then(|job| job.array).map(|(_, index)| index);
                 members.extend(index.map(|index| ((array, index), Leases::one(lease.id))));
@@ -228,7 +247,7 @@ impl Ledger {
 
     /// Whether every job of `leases` is live or remembered.
     pub fn knows_all_of(&self, leases: Leases) -> bool {
-        self.has_failure(leases).is_ok()
+        self.has_failure(Dependency { on: leases, condition: Condition::Ok }).is_ok()
     }
 
     /// The jobs that wait for `dependency`, oldest first.
@@ -241,7 +260,6 @@ impl Ledger {
         if self.index.dependents.is_empty() {
             return;
         }
-        let has_failure = has_failed(ended);
         let array = ended.job.as_ref().and_then(|job| job.array).map(|(array, _)| array);
         for on in array.into_iter().chain([Leases::one(ended.id)]) {
             for condition in AWAITED {
@@ -249,6 +267,7 @@ impl Ledger {
                 if self.dependents(dependency).next().is_none() {
                     continue;
                 }
+                let has_failure = self.fails(ended, condition);
                 match self.standing_of(dependency, has_failure) {
                     Standing::Open(rest) if rest == dependency => {}
                     _ if self.format() >= PER_USER_FORMAT => {
@@ -346,6 +365,8 @@ impl Ledger {
             let counts = self.index.arrays.entry(array).or_default();
             counts.known = counts.known + u32::from(new.is_some()) - u32::from(old.is_some());
             counts.failed = counts.failed + u32::from(new == Some(true)) - u32::from(old == Some(true));
+            let [was, is] = [before, after].map(|lease| u32::from(lease.is_some_and(was_not_needed)));
+            counts.not_needed = counts.not_needed + is - was;
             if counts.known == 0 {
                 self.index.arrays.remove(&array);
             }
