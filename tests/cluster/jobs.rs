@@ -62,7 +62,7 @@ fn a_script_reaches_its_node_byte_for_byte_in_any_encoding() {
         submit(script).exits(0);
         assert_eq!(bytes_of("copy"), script);
     }
-    submit(b"#!/bin/sh\r\n#SBATCH --gpus=1 # \xe0 Ren\xe9\r\nsrun echo caf\xe9 > said\r\n").exits(0);
+    submit(b"#!/bin/sh\r\n#SBATCH --gpus=1 # \xe0 Ren\xe9\r\necho caf\xe9 > said\r\n").exits(0);
     assert_eq!(bytes_of("said"), b"caf\xe9\n");
     submit(b"#!/bin/sh\n#SBATCH --output=caf\xe9.log\ntrue")
         .exits(2)

@@ -161,7 +161,7 @@ fn a_user_is_told_what_they_asked_for_and_only_where_the_admin_allows() {
 
     cluster.write(
         "job.sbatch",
-        "#!/bin/sh\n#SBATCH -A grant --mail-type=FAIL --mail-user=all@lists.example.org\nexit 7\n",
+        "#!/bin/sh\n#SBATCH -o /dev/null -A grant --mail-type=FAIL --mail-user=all@lists.example.org\nexit 7\n",
     );
     let job = cluster.json(&format!("submit --config {ada}.toml job.sbatch"));
     assert_eq!(job["project"], "grant");

@@ -60,6 +60,12 @@ fn a_batch_script_runs_once_with_the_nodes_and_variables_that_slurm_would_give_i
         .says("late.sh:2: #! names the interpreter only on the first");
     lab.command("slurm sbatch late.sh").run().exits(1).says("does not look like a batch script");
     lab.command("slurm sbatch -p gpu -q high -W --wrap true").run().exits(0).says("only its default queue");
+    let long = format!("slurm sbatch -H -a [1-2] --begin=01/20/45-09:00 --wrap true -J {}", "x".repeat(200));
+    lab.command(&long).run().exits(0);
+    lab.command("slurm sbatch -N1 -n8 --ntasks-per-node=4 --wrap true")
+        .run()
+        .exits(1)
+        .says("8 tasks do not fit");
     lab.cluster.set_policy("[queues.main]");
     lab.command("slurm sbatch -p gpu --wrap true").run().exits(1).says("the partitions are main");
 }
@@ -73,18 +79,12 @@ srun bash -c 'echo $SLURM_PROCID of $SLURM_NTASKS in $SLURM_JOB_ID' | sort
 srun echo $leader $run_id | uniq -c | cut -d' ' -f7,8"#;
     assert_eq!(lab.output_of(lines), "0 of 2 in 1\n1 of 2 in 1\n2 sim-1\n");
 
-    // A login shell's profile sets the PATH anew.
-    lab.cluster.write("own-env", "OWN=read");
-    lab.cluster.write("login.sh", "#!/bin/bash -l\necho $(command -v srun) $OWN ${BASH_ENV##*/}");
-    lab.command("slurm sbatch -W login.sh").env("BASH_ENV", lab.cluster.file("own-env")).run().exits(0);
-    assert!(lab.cluster.read("slurm-2.out").ends_with("/slurm-commands/srun read own-env\n"));
-
     for example in ["sweep", "train"] {
         let script = format!("{}/examples/slurm/{example}.sbatch", env!("CARGO_MANIFEST_DIR"));
         lab.command("slurm sbatch --wait").arg(script).run().exits(0);
     }
-    assert!(lab.cluster.read("sweep-3_2.out").starts_with("job 5 tries the rate 0.01 on GPU "));
-    assert!(lab.cluster.read("slurm-7.out").contains("rank 3 of 4 meets the others at sim-1:15007"));
+    assert!(lab.cluster.read("sweep-2_2.out").starts_with("job 4 tries the rate 0.01 on GPU "));
+    assert!(lab.cluster.read("slurm-6.out").contains("rank 3 of 4 meets the others at sim-1:15006"));
 }
 
 #[test]

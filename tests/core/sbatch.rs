@@ -64,6 +64,7 @@ fn the_amounts_are_derived_from_each_other_and_from_the_nodes() {
         ("--gpus=8 --gpus-per-node=2", "1(x4)", [2, 1, 0]),
         ("--gpus=4 --gpus-per-task=2", "2", [4, 2, 0]),
         ("--gpus=2 --ntasks-per-gpu=2", "4", [2, 4, 0]),
+        ("-N2 -n2 --ntasks-per-node=4", "1(x2)", [0, 4, 0]),
         ("-N3 -n2", "1(x2)", [0, 1, 0]),
         ("-N 2 -n 2 --gpus-per-task=2 -c4 --mem-per-cpu=2G", "1(x2)", [2, 4, 8_192]),
         ("--gpus=2 --cpus-per-gpu=3 --mem-per-gpu=100", "1", [2, 6, 200]),

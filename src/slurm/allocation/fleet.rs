@@ -3,12 +3,12 @@
 use std::collections::BTreeSet;
 
 use super::demand::{Demand, Memory};
-use super::layout::{Layout, Size};
+use super::layout::{Layout, Size, TASKS_PER_NODE};
 use super::site::Partition;
 use super::{Error, failed};
 use crate::client::Client;
 use crate::input::Source;
-use crate::model::{Constraint, Name, Shape, host_list, limits};
+use crate::model::{Constraint, Name, Shape, count, host_list, limits};
 use crate::slurm::options::{Options, Rejection};
 use crate::wire::api;
 
@@ -155,6 +155,27 @@ fn layout_among(options: &Options, demand: &Demand, candidates: &Candidates<'_>)
     Some((if is_array { layout } else { demand.filled(layout, &spare) }, has_room))
 }
 
+/// Why no number of nodes goes with the other amounts.
+fn contradiction(demand: &Demand) -> String {
+    let (least, most) = (*demand.node_counts().start(), *demand.node_counts().end());
+    let each = demand.tasks_per_node.unwrap_or(TASKS_PER_NODE).min(TASKS_PER_NODE);
+    match (demand.gpus, demand.tasks) {
+        _ if least > limits::NODES_PER_LEASE => {
+            format!("a job has at most {} nodes", limits::NODES_PER_LEASE)
+        }
+        (Some(gpus), _) if gpus < least => {
+            format!("{least} nodes need a GPU each, and --gpus is {gpus} in all")
+        }
+        (_, Some(tasks)) if tasks > most.saturating_mul(each) => {
+            format!("{tasks} tasks do not fit on {} with at most {each} on each", count(most, "node"))
+        }
+        _ if demand.tasks_per_node > Some(TASKS_PER_NODE) => {
+            format!("a node has at most {TASKS_PER_NODE} tasks")
+        }
+        _ => "the tasks of a node need more GPUs than the options give each node".into(),
+    }
+}
+
 /// Completes `request`. If no layout fits, it is the smallest, so that the cluster says what is lacking.
 pub async fn choose(
     client: &Client,
@@ -185,8 +206,7 @@ pub async fn choose(
         ));
     }
     let smallest = demand.node_counts().find_map(|nodes| demand.on_nodes(nodes)).ok_or_else(|| {
-        let problem = "the numbers of nodes, tasks and GPUs contradict each other; every node needs a task, \
-            and a GPU if --gpus is given";
+        let problem = contradiction(demand);
         failed(UNAVAILABLE, options.about(&AMOUNTS, problem))
     })?;
 
@@ -216,13 +236,13 @@ pub async fn choose(
     }
     take_whole_nodes(options, demand, &candidates, &mut layout);
 
-    let (count, Size { gpus, cpus, memory_mib }) = (layout.tasks.len() as u64, layout.each_node);
+    let (node_count, Size { gpus, cpus, memory_mib }) = (layout.tasks.len() as u64, layout.each_node);
     if request.mig.is_some() && gpus != 1 {
         return Err(
             failed(UNAVAILABLE, options.about(&AMOUNTS, "a job gets one MIG instance; ask for 1")).into()
         );
     }
-    if demand.gpus.is_some_and(|asked| u64::from(asked) < gpus * count) && !request.exclusive {
+    if demand.gpus.is_some_and(|asked| u64::from(asked) < gpus * node_count) && !request.exclusive {
         notes.push(
             options.about(
                 &["gpus"],
@@ -233,7 +253,7 @@ pub async fn choose(
     // One CPU for a GPU would starve it, so a job that names no CPUs gets its part of the node's.
     let names_cpus = demand.cpus_per_task.or(demand.cpus_per_gpu).or(demand.least_cpus_per_node).is_some();
     request.cpu_milli = (names_cpus || cpus > gpus).then(|| cpus.saturating_mul(1_000));
-    request.nodes = Some(count as u32);
+    request.nodes = Some(node_count as u32);
     request.gpus = request.mig.is_none().then_some(gpus as f64);
     request.memory_mib = Some(memory_mib).filter(|&mib| mib > 0);
     Ok(layout)

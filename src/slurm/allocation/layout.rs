@@ -109,7 +109,8 @@ impl Demand {
 
     /// The CPUs that so many tasks need on a node with so many GPUs.
     pub fn cpus_for(&self, tasks: u32, gpus: u64) -> u64 {
-        let sharers = if self.overcommits { 1 } else { tasks };
+        // Slurm sets aside CPUs for all of --ntasks-per-node, even on a node that has fewer tasks.
+        let sharers = if self.overcommits { 1 } else { self.tasks_per_node.unwrap_or(tasks) };
         let for_tasks = u64::from(self.cpus_per_task.unwrap_or(1)) * u64::from(sharers);
         let for_gpus = u64::from(self.cpus_per_gpu.unwrap_or(0)).saturating_mul(gpus);
         for_tasks.max(for_gpus).max(self.least_cpus_per_node.unwrap_or(0).into())

@@ -19,7 +19,7 @@ use crate::model::{Name, RefusalKind, limits};
 use crate::wire::api;
 
 /// The annotations of one job share [`limits::ANNOTATION_BYTES`].
-const ANNOTATION_BYTES: usize = 255;
+const ANNOTATION_BYTES: usize = 240;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -56,6 +56,12 @@ impl Error {
     }
 }
 
+/// Slurm takes longer names than we do. The job's `SLURM_JOB_NAME` has all of it.
+fn short_name(name: &str) -> String {
+    let most = if name.len() > limits::NAME_BYTES { limits::NAME_BYTES - "...".len() } else { name.len() };
+    Name::clip_to(name, most).to_string()
+}
+
 /// A refusal of the kind that Slurm's controller makes.
 fn failed(words: &str, detail: impl std::fmt::Display) -> Rejection {
     Rejection::new(format!("Batch job submission failed: {words}")).because(detail)
@@ -77,7 +83,7 @@ impl Allocation {
         let mut demand = Demand::read(options)?;
         let name = options.text("job-name").filter(|name| !name.is_empty()).unwrap_or(usual_name);
         let mut request = api::Request {
-            name: Some(Name::clip_to(name, limits::NAME_BYTES).to_string()),
+            name: Some(short_name(name)),
             project: options.text("account").filter(|name| !name.is_empty()).map(Into::into),
             time_limit_ms: timing::time_limit_ms(options),
             nice: timing::nice(options)?,

@@ -63,7 +63,7 @@ pub async fn call(
     options: &Options,
     notes: &mut Vec<String>,
 ) -> Result<api::SubmitJobRequest, Error> {
-    let array = options.text("array").map(parse_array).transpose();
+    let array = options.text("array").map(|text| parse_array(&text.replace(['[', ']'], ""))).transpose();
     let bad_array = |invalid| failed("Invalid job array specification", options.about(&["array"], invalid));
     let (array, mut array_throttle) = array.map_err(bad_array)?.unwrap_or_default();
     let after = options.text("dependency").filter(|text| !["", "0"].contains(text));

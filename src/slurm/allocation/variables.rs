@@ -51,12 +51,19 @@ pub fn of_job(
     let cpus: Vec<_> = layout.tasks.iter().map(cpus_for).collect();
     // Without a number of tasks, Slurm lists how many would fit.
     let room = cpus.iter().map(|cpus| (cpus / demand.cpus_per_task.unwrap_or(1)).max(1));
-    let tasks = if demand.counts_tasks() { layout.tasks.clone() } else { room.collect() };
+    let tasks = match demand.tasks_per_node {
+        Some(each) => vec![each; cpus.len()],
+        None if demand.counts_tasks() => layout.tasks.clone(),
+        None => room.collect(),
+    };
     let (nodes, account) = (layout.tasks.len().to_string(), Account::own());
     let host = nix::unistd::gethostname().unwrap_or_default();
     let always = [
         (SLURM_MARK.0, SLURM_MARK.1.into()),
-        ("SLURM_JOB_NAME", request.name().into()),
+        (
+            "SLURM_JOB_NAME",
+            options.text("job-name").filter(|name| !name.is_empty()).unwrap_or(request.name()).into(),
+        ),
         ("SLURM_JOB_QOS", options.text("qos").unwrap_or("normal").into()),
         ("SLURM_JOB_UID", account.uid.to_string()),
         ("SLURM_JOB_GID", account.gid.to_string()),

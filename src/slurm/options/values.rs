@@ -79,6 +79,11 @@ pub fn time_limit(text: &str) -> Option<Option<Span>> {
 
 /// In Unix milliseconds.
 pub fn moment(text: &str) -> Option<u64> {
+    let (date, time) = text.split_once(['-', 'T']).unwrap_or((text, "00:00"));
+    let text = match jiff::civil::Date::strptime("%m/%d/%y", date) {
+        Ok(date) => format!("{date}T{time}"),
+        Err(_) => text.into(),
+    };
     let text = text.to_lowercase().replace("teatime", "16:00").replace("fika", "15:00");
     parse_begin("", &text.replace("elevenses", "11:00").to_uppercase(), &jiff::ZonedDateTime::now()).ok()
 }
