@@ -33,10 +33,11 @@ reaches() {
     until [[ $(squeue -h -t all -j "${2:-$id}" -o %T) = "$1" ]]; do sleep 0.25; done
 }
 
-# Waits until the accounts have the job's end.
+# Waits until the accounts have the job's end. Slurm calls a job "allocation" while it has only heard of its steps.
 accounted() {
     finish "${1:-$id}"
-    until sacct -n -j "${1:-$id}" -o State | awk '/PENDING|RUNNING|REQUEUED/ { live = 1 } END { exit live || !NR }'; do
+    until sacct -n -j "${1:-$id}" -o State,JobName |
+        awk '/PENDING|RUNNING|REQUEUED|allocation/ { live = 1 } END { exit live || !NR }'; do
         sleep 0.25
     done
 }

@@ -41,7 +41,10 @@ NODES = [Node(f"n{n}", f"10.77.0.1{n}", "v100" if n == 4 else "a100") for n in r
 
 def is_possible() -> bool:
     """Whether this account may make the namespaces."""
-    return subprocess.run([*UNSHARE, "ip", "link", "add", "type", "veth"], capture_output=True, check=False).returncode == 0
+    return (
+        subprocess.run([*UNSHARE, "ip", "link", "add", "type", "veth"], capture_output=True, check=False).returncode
+        == 0
+    )
 
 
 def until(what: str, holds: Callable[[], object], patience: float = 120) -> None:
