@@ -9,6 +9,8 @@ use serde_json::json;
 use super::args::Global;
 use super::failure::{Failure, Outcome};
 use super::output;
+use crate::input::{Source, policy_json};
+use crate::slurm::import::Import;
 use crate::slurm::{self, COMMANDS, Invocation};
 
 #[derive(Subcommand)]
@@ -17,6 +19,12 @@ pub enum Command {
     Install {
         /// Where, such as ~/.local/bin
         dir: PathBuf,
+    },
+    /// Print a policy for the partitions, accounts and limits of a Slurm cluster, and name what it leaves out
+    Import {
+        /// Its slurm.conf, and perhaps a `sacctmgr dump` and the output of `sacctmgr -P show qos`
+        #[arg(required = true, value_name = "FILE")]
+        files: Vec<PathBuf>,
     },
     #[command(external_subcommand)]
     Other(Vec<OsString>),
@@ -38,6 +46,22 @@ pub fn run(global: &Global, command: Command) -> Outcome {
             global.print(json!({"directory": dir.to_string_lossy(), "commands": COMMANDS}), || {
                 output::line(format!("linked {} in {}", COMMANDS.join(", "), dir.display()))
             })
+        }
+        Command::Import { files } => {
+            let sources = files.iter().map(|file| Source::read(file)).collect::<Result<Vec<_>, _>>()?;
+            let import = Import::read(&sources, &Source::read)?;
+            global.print(
+                json!({"policy": policy_json(&import.policy), "not_carried_over": import.notes}),
+                || {
+                    import.text().lines().try_for_each(output::line)?;
+                    if !import.notes.is_empty() {
+                        output::note(
+                            "the comments at the end of the policy name what could not be carried over",
+                        );
+                    }
+                    Ok(())
+                },
+            )
         }
         Command::Other(words) => {
             let name = words.first().map(|name| name.to_string_lossy()).unwrap_or_default();

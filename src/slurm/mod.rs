@@ -4,6 +4,7 @@
 pub mod allocation;
 pub mod batch;
 mod failure;
+pub mod import;
 mod install;
 pub mod options;
 pub mod query;

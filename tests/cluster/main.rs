@@ -54,6 +54,7 @@ mod sharing;
 mod sign_in;
 mod site;
 mod slurm;
+mod slurm_commands;
 mod snapshots;
 mod steps;
 mod stopping;
