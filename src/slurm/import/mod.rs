@@ -20,9 +20,11 @@ use records::{Kind, Reader, Record, quoted};
 /// Settings whose keys have one of these words set up Slurm's own daemons, and do not change what jobs get.
 const OF_DAEMONS: &str = "slurm auth cred crypto control backup accountingstorage acctgather jobcomp log debug port \
     timeout statesave clustername proctrack switchtype taskplugin returntoservice schedulertype grestypes treewidth \
-    minjobage mailprog plugindir fastschedule";
+    minjobage pass mailprog plugindir fastschedule";
 /// What Slurm does anyway if a setting is absent.
-const NEUTRAL: &str = "no none off all infinite unlimited n/a (null) 0 00:00:00 cluster 1.000000";
+const NEUTRAL: &str = "no none off all infinite unlimited n/a (null) 00:00:00 cluster 1.000000";
+/// The starts of the keys for which zero is that too. Elsewhere, zero may forbid something.
+const USUALLY_ZERO: &str = "minnodes gracetime inactivelimit waittime overtimelimit defmem maxmem priority";
 
 pub struct Import {
     pub policy: api::Policy,
@@ -35,6 +37,7 @@ struct Draft {
     records: Vec<Record>,
     policy: api::Policy,
     sharing: api::Sharing,
+    preempts: bool,
     notes: Vec<String>,
 }
 
@@ -59,12 +62,8 @@ impl Draft {
     fn note_rest(&mut self, record: &Record, subject: &str) {
         let is_neutral = |key: &str, value: &str| match key.to_lowercase().as_str() {
             "fairshare" | "share" => ["1", "parent", "2147483647"].contains(&value),
-            // A limit of zero forbids.
-            key if value == "0"
-                && (key.starts_with("grp") || key.contains("jobs") || key.contains("submit")) =>
-            {
-                false
-            }
+            "preemptmode" if self.preempts => ["requeue", "cluster"].contains(&value.to_lowercase().as_str()),
+            key if value == "0" => USUALLY_ZERO.split(' ').any(|start| key.starts_with(start)),
             _ => value.is_empty() || NEUTRAL.split(' ').any(|word| word.eq_ignore_ascii_case(value)),
         };
         let rest = record.settings.iter().filter(|(key, value)| !is_neutral(key, value));
@@ -106,6 +105,16 @@ impl Draft {
         Ok(period.map(|(_, period)| period))
     }
 
+    /// `None` if Slurm preempts nothing.
+    fn preempt_type(&mut self) -> Option<String> {
+        let (kind, mode) = (self.word("PreemptType"), self.setting("PreemptMode"));
+        let is_on = mode.as_ref().is_some_and(|mode| !mode.settings[0].1.eq_ignore_ascii_case("off"));
+        let kind = kind.filter(|kind| is_on && kind != "preempt/none");
+        self.preempts = kind.is_some();
+        self.records.extend(mode);
+        kind
+    }
+
     fn note_other_settings(&mut self) {
         let is_of_daemons = |it: &Record| {
             let key = it.name.to_lowercase();
@@ -136,12 +145,9 @@ impl Import {
             |problem: String| FileError::new(sources.first().map_or(Path::new(""), |it| &it.path), problem);
 
         let period = draft.carry_settings()?;
+        let preempt_type = draft.preempt_type();
         let (accounts, qos) = (Accounts::read(&mut draft)?, draft.take(Kind::Qos));
         let default = partitions::carry(&mut draft, &accounts, &qos)?;
-        let (preempt_type, preempt_mode) = (draft.word("PreemptType"), draft.setting("PreemptMode"));
-        let is_off = preempt_mode.as_ref().is_none_or(|mode| mode.settings[0].1.eq_ignore_ascii_case("off"));
-        let preempt_type = preempt_type.filter(|kind| !is_off && kind != "preempt/none");
-        draft.records.extend(preempt_mode.filter(|mode| !mode.settings[0].1.eq_ignore_ascii_case("requeue")));
         accounts.carry_qos(&mut draft, qos, preempt_type.as_deref() == Some("preempt/qos"))?;
         accounts.carry(&mut draft, default.clone().unwrap_or_default(), period)?;
         if draft.sharing.queues.is_empty() && draft.sharing.classes.is_empty() {

@@ -100,6 +100,16 @@ fn exit_code(row: &Row) -> String {
     }
 }
 
+fn allocated_tres(row: &Row) -> String {
+    match &row.step {
+        Some(step) if step.gpus > 0 => {
+            format!("cpu={},gres/gpu={},node={}", step.cpus, step.gpus, step.nodes.len())
+        }
+        Some(step) => format!("cpu={},node={}", step.cpus, step.nodes.len()),
+        None => row.started().map(|_| row.tres(row.cpus())).unwrap_or_default(),
+    }
+}
+
 fn node_list(row: &Row) -> String {
     let list = row.step.as_ref().map_or(row.job.node_list(), Step::node_list);
     if list.is_empty() { "None assigned".into() } else { list }
@@ -114,8 +124,8 @@ pub const FIELDS: &[Field<Row>] = &[
     Field("Account", 10, |row| row.job.account().into()),
     Field("AdminComment", 15, blank),
     Field("AllocCPUS", 10, |row| row.cpus().to_string()),
-    Field("AllocNodes", 10, Row::node_count),
-    Field("AllocTRES", 10, |row| if row.started().is_some() { row.tres(row.cpus()) } else { String::new() }),
+    Field("AllocNodes", 10, |row| if row.started().is_some() { row.node_count() } else { "0".into() }),
+    Field("AllocTRES", 10, allocated_tres),
     Field("AssocID", 7, |_| "0".into()),
     Field("AveCPU", 10, blank), Field("AveCPUFreq", 10, blank), Field("AveDiskRead", 14, blank),
     Field("AveDiskWrite", 14, blank), Field("AvePages", 10, blank), Field("AveRSS", 10, blank),

@@ -56,7 +56,7 @@ fn listing(args: &Args, fleet: Option<&Fleet>) -> Result<Listing<Value>, Failure
     let partitions = fleet.iter().flat_map(|fleet| &fleet.partitions);
     let wide = partitions.map(|it| it.name.chars().count() + usize::from(it.is_default)).fold(9, usize::max);
     let node =
-        fleet.iter().flat_map(|fleet| &fleet.nodes).map(|it| it.name().chars().count()).fold(8, usize::max);
+        fleet.iter().flat_map(|fleet| &fleet.nodes).map(|it| it.name().chars().count()).fold(9, usize::max);
     let format = match (args.has("list-reasons"), args.has("Node"), args.has("long")) {
         _ if args.has("summarize") => format!("%{wide}P %.5a %.10l %.16F %N"),
         (_, true, true) => format!("%{node}N %.6D %.{wide}P %.11T %4c %.8z %.6m %.8d %.6w %.8f %20E"),

@@ -178,11 +178,14 @@ impl Query {
         .await
     }
 
-    /// Members that were asked for by their indexes are listed one by one.
+    /// A single member that was asked for by its index is `12_3`, and not `12_[3]`.
     fn fold(&self, jobs: Vec<Job>) -> Vec<Job> {
         let is_picked = |job: &Job| self.named.iter().any(|name| name.indexes.is_some() && name.names(job));
-        let (picked, others): (Vec<_>, _) = jobs.into_iter().partition(is_picked);
-        picked.into_iter().chain(Job::fold_arrays(others)).collect()
+        let mut jobs = Job::fold_arrays(jobs);
+        for job in jobs.iter_mut().filter(|job| is_picked(job)) {
+            job.members.take_if(|members| members.len() == 1);
+        }
+        jobs
     }
 
     async fn jobs(&self, client: &Client) -> Result<Vec<Job>, Failure> {

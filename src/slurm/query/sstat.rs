@@ -63,6 +63,11 @@ impl Query {
                 _ => rows.extend(steps),
             }
         }
+        if !rows.is_empty()
+            && self.report.names().any(|name| !["JobID", "NTasks", "Nodelist"].contains(&name))
+        {
+            call.note("gpulease does not measure single steps; `gpulease show ID` has what a whole job uses");
+        }
         print(self.report.lines(&rows))
     }
 }

@@ -19,6 +19,7 @@ pub struct Step {
     pub nodes: Vec<String>,
     pub tasks: u32,
     pub cpus: u64,
+    pub gpus: usize,
     /// In Unix seconds.
     pub started: Option<u64>,
     pub ended: Option<u64>,
@@ -36,6 +37,7 @@ impl Step {
             name: BATCH.into(),
             nodes: vec![first.node.clone()],
             tasks: 1,
+            gpus: first.devices.len(),
             cpus: first.cpu_milli.div_ceil(1_000).max(1),
             started: job.started(),
             ended: job.ended(),
@@ -63,6 +65,7 @@ impl Step {
             nodes: step.nodes.iter().filter_map(node).collect(),
             name: step.name,
             tasks: step.tasks,
+            gpus: step.gpus as usize,
             cpus: step.cpus.into(),
             started: Some(step.started_unix_ms / 1_000),
             ended: step.ended_unix_ms.map(|ms| ms / 1_000),

@@ -40,6 +40,10 @@ impl<R> Report<R> {
         Ok(Report { columns, delimiter, has_header: !args.has("noheader") })
     }
 
+    pub fn names(&self) -> impl Iterator<Item = &'static str> {
+        self.columns.iter().map(|(field, _)| field.0)
+    }
+
     fn line(&self, value: impl Fn(&Field<R>, usize) -> String) -> String {
         let cells =
             self.columns.iter().map(|&(field, width)| (value(field, width.unsigned_abs() as usize), width));
