@@ -25,8 +25,8 @@ pub enum Verb {
 #[derive(Default)]
 pub struct Update {
     call: api::UpdateJobRequest,
-    /// For `TimeLimit=+10`.
-    added_time_ms: Option<i64>,
+    /// For `TimeLimit=-10`.
+    cut_time_ms: Option<u64>,
 }
 
 pub enum Change {
@@ -62,11 +62,13 @@ impl Update {
         let limit_ms = |text: &str| Some(values::time_limit(text)??.as_millis());
         Some(match () {
             _ if is("timelimit", 5) => match value.split_at_checked(1) {
-                Some(("+", time)) => limit_ms(time).map(|ms| self.added_time_ms = Some(ms as i64)),
-                Some(("-", time)) => limit_ms(time).map(|ms| self.added_time_ms = Some(-(ms as i64))),
-                _ => limit_ms(value).map(|ms| call.time_limit_ms = Some(ms)),
+                Some(("+", time)) => limit_ms(time).map(|ms| call.add_time_ms = Some(ms)),
+                Some(("-", time)) => limit_ms(time).map(|ms| self.cut_time_ms = Some(ms)),
+                _ => values::time_limit(value)
+                    .map(|limit| call.time_limit_ms = Some(limit.map_or(0, |it| it.as_millis()))),
             },
             _ if is("jobname", 4) || is("name", 2) => Some(call.name = Some(value.into())),
+            _ if is("account", 2) => Some(call.project = Some(value.into())),
             _ if is("partition", 2) => Some(call.queue = Some(value.into())),
             _ if is("reqnodelist", 8) || is("nodelist", 8) => Some(call.node = Some(value.into())),
             _ if is("excnodelist", 3) => Some(call.exclude = Some(value.into())),
@@ -89,11 +91,8 @@ impl Update {
     }
 
     fn call_for(&self, job: &Job, with_array: bool) -> api::UpdateJobRequest {
-        let added = self
-            .added_time_ms
-            .zip(job.request.time_limit_ms)
-            .map(|(added, limit)| limit.saturating_add_signed(added));
-        let time_limit_ms = self.call.time_limit_ms.or(added);
+        let cut = self.cut_time_ms.zip(job.request.time_limit_ms).map(|(cut, limit)| limit - cut);
+        let time_limit_ms = self.call.time_limit_ms.or(cut);
         api::UpdateJobRequest { id: job.lease.id, with_array, time_limit_ms, ..self.call.clone() }
     }
 }
@@ -187,10 +186,14 @@ impl Change {
             Change::Jobs { verb, named, names } => {
                 let jobs = ids::named_jobs(client, named).await?;
                 for name in named {
-                    let jobs: Vec<_> = jobs.iter().filter(|job| name.names(job)).collect();
-                    let first = jobs
-                        .iter()
-                        .find(|job| name.indexes.is_none() && job.details.array == Some(job.lease.id));
+                    let mut jobs: Vec<_> = jobs.iter().filter(|job| name.names(job)).collect();
+                    // An array's first job shares its id with the array, and means only itself when it requeues itself.
+                    let is_own = std::env::var("SLURM_JOB_ID").is_ok_and(|id| id == name.to_string());
+                    let is_alone = is_own && matches!(verb, Verb::Requeue | Verb::RequeueHold);
+                    jobs.retain(|job| !is_alone || job.lease.id == name.id);
+                    let first = jobs.iter().find(|job| {
+                        name.indexes.is_none() && !is_alone && job.details.array == Some(job.lease.id)
+                    });
                     let problem = verb.apply(client, &jobs, first.copied()).await?;
                     problems.extend(problem.map(|problem| format!("{problem} for job {name}")));
                 }
@@ -233,9 +236,11 @@ impl Verb {
                 Some("The GPUs cannot be changed after sbatch; submit it again")
             }
             Verb::Update(update)
-                if update.added_time_ms.is_some() && open.iter().any(|job| job.time_limit().is_none()) =>
+                if update
+                    .cut_time_ms
+                    .is_some_and(|cut| open.iter().any(|job| job.request.time_limit_ms() <= cut)) =>
             {
-                Some("There is no time limit to add to")
+                Some("The time limit is not longer than what is to be taken off")
             }
             _ => None,
         };
@@ -249,7 +254,7 @@ impl Verb {
             _ => true,
         });
         let mut targets: Vec<_> = chosen.map(|job| (job, false)).collect();
-        let is_relative = matches!(self, Verb::Update(update) if update.added_time_ms.is_some());
+        let is_relative = matches!(self, Verb::Update(update) if update.cut_time_ms.is_some());
         let spares_running = matches!(self, Verb::Hold) && jobs.iter().any(|job| job.is_active());
         if let Some(first) = whole_array.filter(|_| !targets.is_empty() && !is_relative && !spares_running) {
             targets = vec![(first, true)];
@@ -277,7 +282,11 @@ impl Verb {
             }
             Verb::Update(update) => client.update_job(update.call_for(job, with_array)).await.map(drop),
             Verb::Requeue | Verb::RequeueHold => {
-                client.requeue(api::RequeueRequest { id, with_array, ..Default::default() }).await.map(drop)
+                let hold = matches!(self, Verb::RequeueHold);
+                client
+                    .requeue(api::RequeueRequest { id, with_array, hold, ..Default::default() })
+                    .await
+                    .map(drop)
             }
         }
     }
