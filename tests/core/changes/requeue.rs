@@ -32,6 +32,17 @@ fn plain(word: &str) -> api::SubmitJobRequest {
 }
 
 #[test]
+fn a_job_that_exits_before_the_notice_of_its_requeue_arrives_still_runs_again() {
+    let mut cluster = fleet(1, 1);
+    let id = cluster.add("ada", &plain("work"));
+    cluster.requeue("ada", id, false, 1).unwrap();
+    let (token, node) = (cluster.job(id).held().unwrap().token, cluster.nodes_of(id).remove(0));
+    let ending = gpulease::model::Ending { kind: Succeeded, ..gpulease::model::Ending::lost("") };
+    cluster.hear(gpulease::model::Report { ended: vec![(token, 0, ending)], ..cluster.report_of(&node) });
+    assert_eq!(cluster.attempt(id), Some(2));
+}
+
+#[test]
 fn a_running_job_gets_its_grace_and_starts_again_once_for_each_call() {
     let mut cluster = fleet(1, 1);
     let id = cluster.add("ada", &plain("work"));

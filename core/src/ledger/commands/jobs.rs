@@ -181,6 +181,10 @@ impl Ledger {
         let is_irrelevant = before.is_some_and(|lease| {
             lease.only_holds(&part.node) && (lease.is_command_over() || ending.kind == EndingKind::Succeeded)
         });
+        // A job that requeues itself may exit before the notice reaches it, and must still run again.
+        let is_requeued = before
+            .and_then(|lease| lease.notice())
+            .is_some_and(|notice| matches!(notice.cause, Cause::RequeuedBy(_)));
         let job = self.progress_of(part)?;
         if let Some(used) = &ending.used {
             job.used = Some(Box::new(used.with(job.used.as_deref().copied().unwrap_or_default())));
@@ -188,7 +192,7 @@ impl Ledger {
         let progress = &mut job.progress;
         progress.ran = progress.ran.max(ran);
         progress.gone.insert(part.node.clone());
-        progress.was_noticed |= ending.was_noticed && !is_irrelevant;
+        progress.was_noticed |= is_requeued || (ending.was_noticed && !is_irrelevant);
         if !is_irrelevant && progress.ending.as_ref().is_none_or(|first| first.kind < ending.kind) {
             progress.ending = Some(Ending { used: None, ..ending.clone() });
         }
