@@ -14,12 +14,12 @@ const MOST_WIDTH: usize = 10_000;
 /// 2048 MiB is `2G`, and 1500 is `1500M`.
 pub fn memory(mib: u64) -> String {
     let (mut amount, mut units) = (mib, ["M", "G", "T", "P"].as_slice());
-    while amount >= 1_024 && amount % 1_024 == 0 && units.len() > 1 {
+    while amount >= 1_024 && amount.is_multiple_of(1_024) && units.len() > 1 {
         (amount, units) = (amount / 1_024, &units[1..]);
     }
     match amount {
         0 => "0".into(),
-        1_024.. if amount % 512 == 0 && units.len() > 1 => {
+        1_024.. if amount.is_multiple_of(512) && units.len() > 1 => {
             format!("{:.2}{}", amount as f64 / 1_024.0, units[1])
         }
         _ => format!("{amount}{}", units[0]),

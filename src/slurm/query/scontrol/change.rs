@@ -59,6 +59,10 @@ impl Update {
     /// The outer `None` means that there is no such key, and the inner that the value is wrong.
     fn set(&mut self, key: &str, value: &str) -> Option<Option<()>> {
         let (call, is) = (&mut self.call, |whole, least| abbreviates(key, whole, least));
+        let set_text = |field: &mut Option<String>| {
+            *field = Some(value.into());
+            Some(())
+        };
         let limit_ms = |text: &str| Some(values::time_limit(text)??.as_millis());
         Some(match () {
             _ if is("timelimit", 5) => match value.split_at_checked(1) {
@@ -67,11 +71,11 @@ impl Update {
                 _ => values::time_limit(value)
                     .map(|limit| call.time_limit_ms = Some(limit.map_or(0, |it| it.as_millis()))),
             },
-            _ if is("jobname", 4) || is("name", 2) => Some(call.name = Some(value.into())),
-            _ if is("account", 2) => Some(call.project = Some(value.into())),
-            _ if is("partition", 2) => Some(call.queue = Some(value.into())),
-            _ if is("reqnodelist", 8) || is("nodelist", 8) => Some(call.node = Some(value.into())),
-            _ if is("excnodelist", 3) => Some(call.exclude = Some(value.into())),
+            _ if is("jobname", 4) || is("name", 2) => set_text(&mut call.name),
+            _ if is("account", 2) => set_text(&mut call.project),
+            _ if is("partition", 2) => set_text(&mut call.queue),
+            _ if is("reqnodelist", 8) || is("nodelist", 8) => set_text(&mut call.node),
+            _ if is("excnodelist", 3) => set_text(&mut call.exclude),
             _ if is("nice", 2) => values::number(value).map(|nice| call.priority = Some(-(nice as i32))),
             _ if is("arraytaskthrottle", 10) => {
                 values::number(value).map(|most| call.array_throttle = Some(most))
