@@ -42,6 +42,10 @@ const TIMEOUT_MARGIN_MS: u64 = 60_000;
 const LONGEST_TIMEOUT_MS: u64 = 86_400_000;
 const KEEPALIVE: Duration = Duration::from_secs(10);
 const INPUT_BYTES: usize = 64 << 10;
+/// How long the nodes have to confirm a kill. After that, the caller leaves the tasks to the step's timeout.
+const KILL_PATIENCE: Duration = Duration::from_secs(32);
+/// The exit code of a task that was killed.
+pub const KILLED: u8 = 128 + Signal::SIGKILL as u8;
 const PARTING: Duration = Duration::from_secs(10);
 
 #[derive(Debug, thiserror::Error)]
@@ -116,6 +120,8 @@ pub enum News {
     /// Whoever read the output has closed it, and the step is being killed.
     OutputClosed,
     NodeDone(usize),
+    /// Some nodes have not confirmed a kill in time. No more news follows.
+    GaveUp,
 }
 
 pub struct Run {
@@ -126,6 +132,8 @@ pub struct Run {
     /// Dropping these stops them.
     _tasks: JoinSet<()>,
     highest_code: u32,
+    killed_at: std::cell::OnceCell<tokio::time::Instant>,
+    has_given_up: bool,
     notice: Notice,
 }
 
@@ -198,15 +206,34 @@ impl Run {
         });
         let file = std::env::var_os("GPULEASE_NOTICE_FILE");
         let notice = Notice { file: file.map(Into::into), signal: None };
-        Run { step, handle, controls, news, _tasks: tasks, highest_code: 0, notice }
+        Run {
+            step,
+            handle,
+            controls,
+            news,
+            _tasks: tasks,
+            highest_code: 0,
+            killed_at: Default::default(),
+            has_given_up: false,
+            notice,
+        }
     }
 
     /// `None` once the step is over on all its nodes. It is safe to cancel.
     pub async fn next(&mut self) -> Option<News> {
-        let news = self.news.recv().await?;
+        let news = match self.killed_at.get() {
+            _ if self.has_given_up => return None,
+            Some(&killed_at) => tokio::time::timeout_at(killed_at + KILL_PATIENCE, self.news.recv())
+                .await
+                .unwrap_or(Some(News::GaveUp))?,
+            None => self.news.recv().await?,
+        };
         match &news {
             News::Exited { exit, .. } => self.highest_code = self.highest_code.max(exit.code),
             News::Trouble(_) | News::OutputClosed => self.signal(Signal::SIGKILL),
+            News::GaveUp => {
+                (self.has_given_up, self.highest_code) = (true, self.highest_code.max(KILLED.into()))
+            }
             News::Channel { .. } | News::NodeDone(_) => {}
         }
         Some(news)
@@ -217,6 +244,9 @@ impl Run {
     }
 
     pub fn signal(&self, signal: Signal) {
+        if signal == Signal::SIGKILL {
+            self.killed_at.get_or_init(tokio::time::Instant::now);
+        }
         self.control_all(|| Control::Signal(signal));
     }
 
@@ -241,6 +271,10 @@ impl Run {
 
     /// Frees the step's CPUs and GPUs, and returns whether someone else has cancelled it.
     pub async fn finish(self, exit_code: u8) -> bool {
+        // Its tasks may still have them.
+        if self.has_given_up {
+            return false;
+        }
         let finish = step_errand::Finish {
             step: self.step.number,
             exit_code: Some(exit_code.into()),

@@ -54,6 +54,26 @@ impl Tree {
         Tree(children)
     }
 
+    /// Only what is below this process, at a cost that does not grow with the machine's other processes.
+    /// `None` if the kernel does not list children. Its lists may miss a process while a sibling exits.
+    pub fn read_own() -> Option<Tree> {
+        fs::metadata("/proc/thread-self/children").ok()?;
+        let (mut tree, mut unread) = (BTreeMap::new(), vec![Pid::this()]);
+        while let Some(parent) = unread.pop() {
+            let threads = fs::read_dir(format!("/proc/{parent}/task")).into_iter().flatten().flatten();
+            let lists: String = threads
+                .filter_map(|thread| fs::read_to_string(thread.path().join("children")).ok())
+                .collect();
+            let children: Vec<_> =
+                lists.split_whitespace().filter_map(|pid| pid.parse().ok()).map(Pid::from_raw).collect();
+            if !children.is_empty() && !tree.contains_key(&parent) {
+                unread.extend(&children);
+                tree.insert(parent, children);
+            }
+        }
+        Some(Tree(tree))
+    }
+
     pub fn has_children(&self, pid: Pid) -> bool {
         self.0.contains_key(&pid)
     }

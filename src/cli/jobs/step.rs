@@ -212,6 +212,7 @@ async fn follow_step(run: &mut Run, job: &Lease, args: &Args, signals: &mut Sign
                     verdict = Some(signals::exit_code(Signal::SIGKILL));
                 }
                 Some(News::OutputClosed) => verdict = verdict.or(Some(signals::exit_code(Signal::SIGPIPE))),
+                Some(News::GaveUp) => output::note("gpulease: some nodes do not answer; their tasks are killed at the step's timeout"),
                 Some(_) => {}
             },
             signal = signals.next() => if !run.absorbs(signal) {

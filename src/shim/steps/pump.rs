@@ -259,7 +259,9 @@ impl Pump {
     /// The next step may get this one's GPUs, so nothing of this one may be left.
     fn finish(&mut self) {
         loop {
-            let mut left = self.job.processes_of(std::slice::from_ref(&self.part), &Tree::read());
+            let own = if self.job.plan.footprint.is_apart() { None } else { Tree::read_own() };
+            let mut left =
+                self.job.processes_of(std::slice::from_ref(&self.part), &own.unwrap_or_else(Tree::read));
             left.retain(|&pid| tree::is_alive(pid));
             if left.is_empty() {
                 break;

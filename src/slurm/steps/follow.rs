@@ -132,6 +132,10 @@ impl<'a> Follower<'a> {
             }
             News::OutputClosed => self.is_ending = true,
             News::NodeDone(_) => self.report_failures(),
+            News::GaveUp => {
+                self.invocation.note("error: Timed out waiting for job step to complete");
+                self.code = self.code.max(crate::launch::KILLED);
+            }
             News::Trouble(_) => {}
         }
     }
