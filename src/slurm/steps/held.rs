@@ -73,7 +73,11 @@ impl Held {
         command: &[String],
     ) -> Result<Held, Failure> {
         let patience = immediate(options).map_err(|rejection| rejection.failure(tool))?;
-        let say = |text: String| (!options.has("quiet")).then(|| invocation.note(text)).unwrap_or(());
+        let say = |text: String| {
+            if !options.has("quiet") {
+                invocation.note(text);
+            }
+        };
         let planned = Allocation::plan(client, options, usual_name).await;
         let Allocation { mut call, notes, layout } =
             planned.map_err(|error| refusal(tool, options, error))?;
