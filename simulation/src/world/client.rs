@@ -23,7 +23,7 @@ const POLL: u64 = 200 * MS;
 #[derive(Clone)]
 pub enum Input {
     /// `None` if the coordinator turned the call away.
-    Answer(Ticket, Option<Answer>),
+    Answer(Ticket, Box<Option<Answer>>),
     Timer,
 }
 
@@ -94,7 +94,7 @@ impl Client {
         if let Input::Answer(ticket, answer) = input
             && stage.now() >= self.cut_off_until
         {
-            self.hear(ticket, answer, stage);
+            self.hear(ticket, *answer, stage);
         }
         self.end_work(stage);
         if stage.now() >= self.next_call {

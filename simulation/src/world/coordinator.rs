@@ -228,5 +228,5 @@ impl Coordinator {
 }
 
 fn answer(ticket: Ticket, answer: Option<Answer>, stage: &mut Stage) {
-    stage.send(Event::Client(ticket.client, client::Input::Answer(ticket, answer)));
+    stage.send(Event::Client(ticket.client, client::Input::Answer(ticket, Box::new(answer))));
 }

@@ -17,12 +17,14 @@ use crate::wire::api;
 const LOGIN_PATIENCE: Duration = Duration::from_secs(20);
 /// A profile may print anything before this.
 const LOGIN_MARK: &str = "gpulease-variables";
-/// A job without Slurm's commands gets these from its agent. Under Slurm they are the user's own.
-const FOR_FRAMEWORKS: [&str; 4] = ["MASTER_ADDR", "MASTER_PORT", "WORLD_SIZE", "JAX_COORDINATOR_ADDRESS"];
+/// Other jobs do not inherit these, since their agent or their machine sets them. Under Slurm they are the user's
+/// own, and may mean anything: `RANK=16` is as likely the rank of an adapter, and `TEMP=0.7` a temperature.
+const USERS_OWN: &str = "MASTER_ADDR MASTER_PORT WORLD_SIZE RANK LOCAL_RANK NODE_RANK LOCAL_WORLD_SIZE \
+    JAX_COORDINATOR_ADDRESS JAX_NUM_PROCESSES JAX_PROCESS_ID HOST TEMP TMP";
 
 /// Whether `--export=ALL` takes a variable that is not Slurm's own to another machine.
 pub fn is_exported(name: &str) -> bool {
-    inherited::is_passed_on(name) || FOR_FRAMEWORKS.contains(&name)
+    inherited::is_passed_on(name) || name.starts_with("PET_") || USERS_OWN.split(' ').any(|own| own == name)
 }
 
 /// The items of an `--export` list. A comma between quotes ends none, and as in Slurm the quotes stay.
@@ -120,4 +122,10 @@ pub fn limits(options: &Options) -> api::ProcessLimits {
         core_bytes: all.core_bytes.filter(|_| has("CORE")),
         open_files: all.open_files.filter(|_| has("NOFILE")),
     }
+}
+
+#[test]
+fn a_users_own_variables_are_exported_and_those_of_the_login_session_are_not() {
+    assert!(["RANK", "TEMP", "JAX_COORDINATOR_ADDRESS", "PET_NNODES", "LR"].into_iter().all(is_exported));
+    assert!(!["SSH_AUTH_SOCK", "GPULEASE_JOB_CONFIG"].into_iter().any(is_exported));
 }

@@ -42,6 +42,7 @@ impl Batch {
         if !options.has("ignore-pbs") {
             script::refuse_other_schedulers(&source)?;
         }
+        script::refuse_unsupported_steps(&source)?;
         let exact = ["output", "error", "input", "chdir", "export"];
         match exact
             .into_iter()

@@ -135,6 +135,19 @@ impl Options {
         weaker
     }
 
+    /// Whether `--mpi` asks for PMI. A type that the tasks cannot be given is refused.
+    pub fn has_pmi(&self) -> Result<bool, Rejection> {
+        match self.text("mpi").unwrap_or("none") {
+            "none" | "openmpi" => Ok(false),
+            "pmi2" => Ok(true),
+            other => {
+                let advice = "the types are none and pmi2; start a program of Open MPI with mpirun";
+                let headline = format!("Invalid MPI type '{other}', --mpi=list for acceptable types");
+                Err(Rejection::new(headline).because(self.about(&["mpi"], advice)))
+            }
+        }
+    }
+
     /// Refuses what cannot be honoured, and returns a note for each option that is dropped.
     pub fn check(&self) -> Result<Vec<String>, Rejection> {
         for (names, message) in RIVALS {

@@ -1,6 +1,6 @@
 //! Finds the `#SBATCH` lines of a script, and splits them into words as sbatch does.
 
-use super::{HETEROGENEOUS, Options, Origin, Rejection, Tool, getopt};
+use super::{Given, HETEROGENEOUS, Options, Origin, Rejection, Tool, getopt};
 use crate::input::Source;
 
 /// `#SLURM` is the older mark, which sbatch still reads.
@@ -65,6 +65,39 @@ pub fn refuse_other_schedulers(source: &Source) -> Result<(), Rejection> {
     }
 }
 
+/// Refuses now what `srun` would refuse once the job has waited its turn. It sees only the options that are written
+/// out on a line that starts with `srun`.
+pub fn refuse_unsupported_steps(source: &Source) -> Result<(), Rejection> {
+    let mut lines = (1..).zip(source.text.lines());
+    while let Some((line, text)) = lines.next() {
+        let mut command = text.to_string();
+        while command.ends_with('\\')
+            && let Some((_, next)) = lines.next()
+        {
+            command.pop();
+            command += next;
+        }
+        let words = words(&command).unwrap_or_default();
+        let start = words.iter().take_while(|word| ["exec", "time"].contains(&word.as_str())).count();
+        let Some(([program], arguments)) = words[start..].split_first_chunk() else { continue };
+        if program != "srun" {
+            continue;
+        }
+        let Ok((found, _)) = getopt::split(Tool::Srun, arguments) else { continue };
+        let literal =
+            found.into_iter().filter(|option| !option.value.iter().any(|value| value.contains(['$', '`'])));
+        for getopt::Found { spec, value, .. } in literal {
+            let origin = Origin::Line { file: source.path.display().to_string(), line };
+            let option = Options(vec![Given { spec, value, origin }]);
+            option.check()?;
+            if option.text("mpi") != Some("list") {
+                option.has_pmi()?;
+            }
+        }
+    }
+    Ok(())
+}
+
 impl Options {
     /// As in Slurm, the words of all lines make one list, so a value may be on the line after its option.
     pub fn from_script(source: &Source) -> Result<Options, Rejection> {
@@ -95,5 +128,24 @@ impl Options {
             options.add(option.spec, option.value, origin)?;
         }
         Ok(options)
+    }
+}
+
+#[test]
+fn a_step_that_srun_would_refuse_is_refused_with_its_line_at_submission() {
+    let refusal = |body: &str| {
+        let source = Source { path: "job.sh".into(), text: format!("#!/bin/sh\n{body}\n") };
+        refuse_unsupported_steps(&source).err().map(|rejection| rejection.lines(Tool::Sbatch).join("\n"))
+    };
+    assert!(refusal("srun -n $N --mpi=pmix ./a.out").unwrap().contains("job.sh:2: --mpi=pmix"));
+    assert!(
+        refusal("cd x\n  time srun -N 2 \\\n --task-prolog p ./a")
+            .unwrap()
+            .contains("job.sh:3: --task-prolog=p")
+    );
+    for fine in
+        ["srun --mpi=pmi2 ./a --x11", "srun --mpi=$MPI ./a", "# srun --mpi=pmix a", "echo srun --x11", "srun"]
+    {
+        assert_eq!(refusal(fine), None, "{fine}");
     }
 }

@@ -160,8 +160,9 @@ impl Job {
 
     /// Whether it waits for nothing but resources, or has stopped waiting.
     pub fn is_eligible(&self) -> bool {
-        !self.is_held()
-            && !(self.is_pending() && ["dependency", "begin_time"].contains(&self.details.reason_code()))
+        let is_deferred =
+            self.is_pending() && ["dependency", "begin_time"].contains(&self.details.reason_code());
+        !(self.is_held() || is_deferred)
     }
 
     /// Whether Slurm's controller would still know it.

@@ -288,8 +288,7 @@ impl Query {
             let steps: Vec<_> = steps.into_iter().map(of_step).collect();
             client::Result::Ok([row].into_iter().chain(steps))
         };
-        let rows: Vec<_> =
-            stream::iter(rows).map(|row| steps_of(row)).buffered(CALLS_AT_ONCE).try_collect().await?;
+        let rows: Vec<_> = stream::iter(rows).map(steps_of).buffered(CALLS_AT_ONCE).try_collect().await?;
         Ok(rows.into_iter().flatten().collect())
     }
 }

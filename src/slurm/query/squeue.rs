@@ -214,5 +214,5 @@ pub async fn expect_starts(client: &Client, jobs: &mut [Job]) {
         let explanation = client.explain(job.lease.id).await.unwrap_or_default();
         job.expected_start = explanation.start_unix_ms.map(|ms| ms / 1_000);
     };
-    stream::iter(waiting).for_each_concurrent(CALLS_AT_ONCE, |job| expect(job)).await;
+    stream::iter(waiting).for_each_concurrent(CALLS_AT_ONCE, expect).await;
 }

@@ -39,18 +39,6 @@ struct Srun<'a> {
     has_pmi: bool,
 }
 
-fn has_pmi(options: &Options) -> Result<bool, Rejection> {
-    match options.text("mpi").unwrap_or("none") {
-        "none" | "openmpi" => Ok(false),
-        "pmi2" => Ok(true),
-        other => {
-            let advice = "the types are none and pmi2; start a program of Open MPI with mpirun";
-            let headline = format!("Invalid MPI type '{other}', --mpi=list for acceptable types");
-            Err(Rejection::new(headline).because(options.about(&["mpi"], advice)))
-        }
-    }
-}
-
 impl Srun<'_> {
     fn say(&self, text: impl std::fmt::Display) {
         if !self.options.has("quiet") {
@@ -271,7 +259,7 @@ pub async fn main(invocation: &Invocation) -> Outcome {
         Some(id) => ClientConfig::find_for_job(id)?,
         None => invocation.client_config()?,
     };
-    let (binding, has_pmi) = (GpuBinding::of(&options).map_err(refuse)?, has_pmi(&options).map_err(refuse)?);
+    let (binding, has_pmi) = (GpuBinding::of(&options).map_err(refuse)?, options.has_pmi().map_err(refuse)?);
     let mut srun =
         Srun { invocation, options, command, client: Client::new(&config)?, config, binding, has_pmi };
     if srun.options.text("cpu-bind").is_some_and(|text| text.contains("map_") || text.contains("mask_")) {
