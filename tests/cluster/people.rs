@@ -102,7 +102,7 @@ fn a_queue_admin_stops_only_work_in_their_queues_and_it_is_on_record() {
     assert_eq!(deeds(&cluster, "--limit 1 --since 1h"), ["admin gpu offline: sim-1/0: =fan"]);
     assert_eq!(deeds(&cluster, "--until 2020-01-01"), [""; 0]);
     assert!(deeds(&cluster, "").contains(&"admin policy apply: 3 queues".into()));
-    cluster.run("audit --since yesterday").exits(2);
+    cluster.run("audit --since soon").exits(2);
 }
 
 #[tokio::test]

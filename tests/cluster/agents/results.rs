@@ -66,7 +66,7 @@ fn a_flood_of_logs_pushes_out_only_those_of_its_own_user_also_after_a_restart() 
     cluster.json("token create --user nobody --write-config nobody.toml");
     let flood = || {
         let mut submit =
-            cluster.sh("submit --wait --array 0-3 --chdir / --config nobody.toml", "yes | head -c 1000000");
+            cluster.sh("submit --wait --array 0-3 --chdir / --config nobody.toml", "yes | head -c 900000");
         submit.run().exits(0);
     };
     cluster.sh("submit --wait", "echo a result").run().exits(0);
