@@ -176,7 +176,9 @@ def test_a_snapshot_has_the_files_that_the_command_lines_has(cluster, tmp_path, 
     listed = [".env", ".gitignore", *["a.log"] * (not is_repository), "lib/kept.pt", "link", "main.sh", "sub/ü b"]
     for job in (ours, theirs):
         lines = gpulease.logs(gpulease.wait(job, check=True)).splitlines()
-        assert lines[1:] == ["old", *(f"./{name}" for name in [*listed, "weights"])]
+        # The note that names the copy goes to stderr, so it has no fixed place among these lines.
+        lines = [line for line in lines if not line.startswith("gpulease: the job runs in ")]
+        assert lines == ["old", *(f"./{name}" for name in [*listed, "weights"])]
 
     os.truncate("weights", 200 << 20)
     with pytest.raises(gpulease.Invalid, match="the limit is 128MiB; the largest is .*weights"):
