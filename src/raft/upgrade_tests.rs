@@ -90,6 +90,8 @@ fn the_directory_opens_whole_and_is_marked_as_ours(format: u8) {
             queue,
             effective_priority: 0,
             open_charge: None,
+            unix_ms: ledger.unix_ms(),
+            spares: Vec::new(),
         };
         let now = wire::lease_to(view).for_reader(&crate::model::Caller::admin());
         let uuids: Vec<_> = now.devices().map(|(_, device)| device.uuid.clone()).collect();

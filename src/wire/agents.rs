@@ -59,6 +59,7 @@ pub fn report_from(call: &api::ReportRequest) -> Result<Report, Invalid> {
         problem,
         findings,
         idle: idle.collect(),
+        activity: Vec::new(),
         xids,
     })
 }

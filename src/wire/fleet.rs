@@ -89,7 +89,12 @@ pub fn hardware_from(sent: &api::Node) -> Result<Node, Invalid> {
             .map(|name| UserName::parse("account", name))
             .transpose()?,
         gaps: host.gaps.iter().map(|gap| Text::clip(gap)).collect(),
-        can: Abilities { mps: host.can_mps, partition: host.can_partition, reboot: host.can_reboot },
+        can: Abilities {
+            mps: host.can_mps,
+            partition: host.can_partition,
+            reboot: host.can_reboot,
+            diagnose: None,
+        },
         machine: host.machine.as_ref().map(api::Machine::identity),
     });
     for sent in &sent.gpus {

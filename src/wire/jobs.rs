@@ -237,6 +237,8 @@ pub fn job_from(caller: &Caller, call: &api::SubmitJobRequest) -> Result<JobAsk,
     }
     let delays = call.after.iter().filter(|it| it.delay_ms > 0).map(|it| (it.id, Span::millis(it.delay_ms)));
     let spec = JobSpec {
+        stall: None,
+        spares: None,
         annotations: annotations_from(call)?,
         runs_once: call.no_requeue.then_some(true),
         warning_lead: program.warning.map(|warning| Span::millis(warning.lead_ms)),

@@ -66,7 +66,7 @@ impl LeaseMessage {
 }
 
 pub fn lease_to(
-    LeaseView { lease, now, reason, is_simulated, queue, effective_priority, open_charge }: LeaseView,
+    LeaseView { lease, now, reason, is_simulated, queue, effective_priority, open_charge, .. }: LeaseView,
 ) -> LeaseMessage {
     let public_reason = reason.as_ref().map(|reason| reason.public.clone());
     let obstacle = reason.as_ref().and_then(|reason| reason.obstacle);
@@ -191,6 +191,8 @@ pub fn event_kind(kind: &EventKind) -> &'static str {
         EventKind::Halted(_) => "halted",
         EventKind::Recovered => "recovered",
         EventKind::Updated => "updated",
+        EventKind::Quiet(_) => "quiet",
+        EventKind::SlowNode(_) => "slow_node",
         EventKind::Resumed => "resumed",
         EventKind::Idle(_) => "idle",
         EventKind::Upkeep(kind, _) => kind.as_str(),
@@ -210,6 +212,8 @@ pub fn event_to(index: u64, event: &Event) -> api::Event {
         EventKind::Upgraded(format) => format!("to format {format}"),
         EventKind::Halted(witness) => format!("{witness} has seen changes that the ledger lacks"),
         EventKind::Recovered => "grants resume".into(),
+        EventKind::Quiet(span) => format!("it has made no progress for {span}"),
+        EventKind::SlowNode(node) => format!("its steps take longer on {node} than on its other nodes"),
         EventKind::Idle(span) => format!("for {span}, so it is the first to be preempted"),
         EventKind::Requeued(text)
         | EventKind::Paused(text)

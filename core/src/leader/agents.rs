@@ -8,7 +8,7 @@ use crate::ledger::Ledger;
 use crate::model::planted::Bug;
 use crate::model::{
     AttemptIdentity, CHARGES_FORMAT, Cause, Command, Ending, FencingToken, Heard, Node, NodeName, Part,
-    Refusal, Report, Session, Text, Unit, XidClass,
+    Refusal, Report, Session, Span, Text, Unit, XidClass,
 };
 use crate::schedule::Planner;
 
@@ -101,6 +101,7 @@ fn set_strangers_apart(ledger: &Ledger, report: &mut Report) -> BTreeSet<Fencing
         *checkpoints = 0;
         *ending = Ending::lost("was not started: its node had another job's attempt under its fencing token");
     }
+    report.activity.retain(|(token, _)| !strangers.contains(token));
     strangers
 }
 
@@ -119,7 +120,10 @@ fn at_work(planner: &Planner, name: &NodeName) -> BTreeMap<FencingToken, (Part, 
 }
 
 fn record_attempts(planner: &mut Planner, report: &Report) -> Result<(), Refusal> {
-    if report.ended.is_empty() && report.running.iter().all(|&(_, checkpoints)| checkpoints == 0) {
+    if report.ended.is_empty()
+        && report.activity.is_empty()
+        && report.running.iter().all(|&(_, checkpoints)| checkpoints == 0)
+    {
         return Ok(());
     }
     let mut wanted = at_work(planner, &report.name);
@@ -128,9 +132,15 @@ fn record_attempts(planner: &mut Planner, report: &Report) -> Result<(), Refusal
     for (token, count, ending) in ended.chain(running) {
         let Some((part, known)) = wanted.remove(&token) else { continue };
         if count > known {
+            let unsaved = time_since_saved(planner.ledger(), &part);
             apply(planner, Command::Checkpointed { part: part.clone(), count })?;
+            planner.move_off_drained_nodes(part.lease, unsaved);
+        }
+        if let Some((_, activity)) = report.activity.iter().find(|(of, _)| *of == token) {
+            planner.follow_activity(&part, activity, ending.is_some());
         }
         if let Some(ending) = ending {
+            planner.diagnose_if_last(&part);
             let policy = &planner.ledger().policy().devices.health;
             let is_own_fault =
                 report.xids.iter().any(|&(of, code)| of == token && policy.class_of(code) == XidClass::Job);
@@ -143,6 +153,14 @@ fn record_attempts(planner: &mut Planner, report: &Report) -> Result<(), Refusal
         }
     }
     Ok(())
+}
+
+fn time_since_saved(ledger: &Ledger, part: &Part) -> Span {
+    let Some(lease) = ledger.lease(part.lease) else { return Span(0) };
+    match lease.job.as_ref().and_then(|job| job.saved_unix_ms()) {
+        Some(saved) => Span::millis(ledger.unix_ms().saturating_sub(saved)),
+        None => lease.held().map_or(Span(0), |grant| ledger.now() - grant.at),
+    }
 }
 
 /// Returns what was not taken as it was sent, and why the node can get no work meanwhile.
@@ -163,7 +181,10 @@ fn record_hardware(
         });
         discount_clients(ledger, sent);
         // Members of an earlier format would drop it, and so differ from the others.
-        sent.host.iter_mut().filter(|_| ledger.format() < 6).for_each(|host| host.machine = None);
+        sent.host
+            .iter_mut()
+            .filter(|_| ledger.format() < 6)
+            .for_each(|host| (host.machine, host.can.diagnose) = (None, None));
         match ledger.check_refit(sent) {
             Ok(()) => {}
             Err(refusal) if known.is_none() => return Err(refusal),

@@ -108,6 +108,7 @@ pub(super) fn chores(ledger: &Ledger, state: &NodeState, ailing: &[Unit]) -> Cho
     let treatment = |unit: Unit| {
         let verdict = ledger.marks(&unit)?.health.verdict.as_ref()?;
         let is_due = match verdict.remedy {
+            Remedy::Checks if verdict.is_suspicion.is_some() => is_unused(&unit),
             Remedy::Checks => verdict.back_at.is_none() && !ailing.contains(&unit),
             Remedy::Reset => ledger.policy().devices.health.reset && verdict.is_out && is_unused(&unit),
             Remedy::Reboot | Remedy::Operator => false,
@@ -126,8 +127,11 @@ pub(super) fn chores(ledger: &Ledger, state: &NodeState, ailing: &[Unit]) -> Cho
             && !is_left_alone()
             && is_unused(&unit)
     };
+    let treatments: Vec<_> = units(state).filter_map(treatment).collect();
+    let is_suspected = |unit: &Unit| ledger.marks(unit).and_then(Marks::in_force)?.is_suspicion;
     Chores {
-        treatments: units(state).filter_map(treatment).collect(),
+        diagnoses: treatments.iter().filter_map(|(id, unit, _)| is_suspected(unit).map(|_| *id)).collect(),
+        treatments,
         reboot: matches!(then, Some(Then::Reboot { .. })) && ledger.holders(state).next().is_none(),
         enable_mig: state.node.gpus.iter().filter(lacks_mig).map(|gpu| gpu.uuid.clone()).collect(),
     }

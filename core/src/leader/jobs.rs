@@ -8,8 +8,8 @@ use super::bounds::{self, Addition};
 use super::calls::{Answer, Reply, apply, show};
 use crate::access;
 use crate::model::{
-    Caller, Command, Condition, Dependency, GpuNeed, JobAsk, Lease, LeaseId, Leases, OnLost, Pause, Refusal,
-    RefusalKind, Submission, Target, limits,
+    Caller, Command, Condition, Dependency, GpuNeed, JobAsk, Lease, LeaseId, Leases, OnLost, Pause, Policy,
+    Refusal, RefusalKind, Submission, Target, count, limits,
 };
 use crate::schedule::Planner;
 
@@ -50,6 +50,7 @@ pub(super) fn submit(planner: &mut Planner, caller: &Caller, job: JobAsk) -> Ans
         let mut after = after.collect::<Result<Vec<_>, Refusal>>()?;
         let mut seen = BTreeSet::new();
         after.retain(|&dependency| seen.insert(dependency));
+        check_spares(planner.ledger().policy(), spec.spares.unwrap_or(0), ask.request.shape.nodes)?;
         admit(planner, caller, &mut ask)?;
         let jobs = indexes.len().max(1);
         let new = Addition {
@@ -73,6 +74,15 @@ pub(super) fn submit(planner: &mut Planner, caller: &Caller, job: JobAsk) -> Ans
         planner.advance(first);
         Ok(first)
     })
+}
+
+fn check_spares(policy: &Policy, spares: u32, nodes: u32) -> Result<(), Refusal> {
+    let most = policy.recovery().most_spares(nodes);
+    let message = || {
+        let nodes = count(nodes, "node");
+        format!("--spares {spares} is more than the {most} that recovery.max_spares allows a job on {nodes}")
+    };
+    if spares <= most { Ok(()) } else { Err(Refusal::new(RefusalKind::Forbidden, message())) }
 }
 
 /// The first lease of `target` that is still known, and those that are live.

@@ -90,7 +90,7 @@ impl Ledger {
             return;
         }
         let (gpus, is_pinned) = (self.gpus_in(lease.slices()), !self.rules.is_preemptible(&lease.request));
-        let (is_held, is_leaving) = (lease.held().is_some(), lease.notice().is_some());
+        let (is_held, is_leaving) = (lease.held().is_some(), lease.notice_to_leave().is_some());
         for account_owner in account_owners_of(&self.rules, lease) {
             let tally = &mut Arc::make_mut(self.accounts.entry(account_owner).or_default()).tally;
             let sums = [
@@ -142,13 +142,23 @@ impl Ledger {
 
     /// See [`Meter::correct`].
     pub(super) fn correct_meters_of(&mut self, lease: &Lease, gpus: Ppm, spans: (Span, Span)) {
+        self.correct_meters(account_owners_of(&self.rules, lease), gpus, spans);
+    }
+
+    /// Adds use that no lease has held.
+    pub(super) fn add_to_meters(&mut self, account_owners: Vec<AccountOwner>, gpus: Ppm, span: Span) {
+        account_owners.iter().for_each(|account_owner| self.read_meter(account_owner.clone()));
+        self.correct_meters(account_owners, gpus, (Span(0), span));
+    }
+
+    fn correct_meters(&mut self, account_owners: Vec<AccountOwner>, gpus: Ppm, spans: (Span, Span)) {
         let Some(starts) =
             self.calendar_state.as_ref().and_then(|calendar_state| calendar_state.starts.clone())
         else {
             return;
         };
         let half_life = self.policy.sharing.half_life;
-        for account_owner in account_owners_of(&self.rules, lease) {
+        for account_owner in account_owners {
             self.account_mut(account_owner).meter.correct(gpus, spans, &starts, half_life);
         }
     }

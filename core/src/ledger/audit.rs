@@ -26,6 +26,11 @@ impl Ledger {
             ("blobs", (&ours.blob_users, ours.blob_bytes) == (&theirs.blob_users, theirs.blob_bytes)),
             ("kept programs", ours.kept_programs == theirs.kept_programs),
             ("begin times", ours.begins == theirs.begins),
+            ("jobs that keep nodes", ours.keeping == theirs.keeping),
+            (
+                "spares",
+                (&ours.wanting_spares, &ours.spare_nodes) == (&theirs.wanting_spares, &theirs.spare_nodes),
+            ),
             ("accounts", self.accounts == recount.accounts),
             ("room by node", self.nodes == recount.nodes),
             ("the ledger", *self == recount),
@@ -66,7 +71,8 @@ impl Ledger {
         }
         let has_slices = lease.held().is_some() || lease.any_claim().is_some();
         let slices = lease.backfill_reservation().map_or(lease.slices(), |claim| &claim.slices);
-        if has_slices && !Slice::one_on_each_node(slices, &lease.request.shape) {
+        let is_complete = lease.kept().is_none();
+        if has_slices && !Slice::are_spread(slices, &lease.request.shape, is_complete) {
             return Err(format!("lease {id} lacks one slice on each of its nodes"));
         }
         for slice in slices {

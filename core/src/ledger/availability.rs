@@ -74,7 +74,10 @@ impl Ledger {
         let name = &state.node.name;
         let leaving = self.holders(state).filter_map(|lease| {
             let supposed = || what_if.victims.contains(&lease.id).then(|| self.now() + lease.grace);
-            Some((lease.notice().map(|notice| notice.evict_at).or_else(supposed)?, lease.slice_on(name)?))
+            Some((
+                lease.notice_to_leave().map(|notice| notice.evict_at).or_else(supposed)?,
+                lease.slice_on(name)?,
+            ))
         });
         let claimants = self.claimants(state).filter(|lease| !what_if.displaced.contains(&lease.id));
         let arriving = claimants.filter_map(|lease| Some((lease.claim()?.due, lease.slice_on(name)?)));

@@ -8,8 +8,8 @@ use std::sync::Arc;
 
 use super::{Effects, Ledger};
 use crate::model::{
-    AccountOwner, BENCH_PREFIX, CHARGES_FORMAT, Charge, GpuTime, Grant, Lease, Name, Outcome, Ppm, Rules,
-    Slice, Span, State, UsageRecord,
+    AccountOwner, BENCH_PREFIX, CHARGES_FORMAT, Charge, Claim, GpuTime, Gpus, Grant, Lease, Name, Outcome,
+    Ppm, Rules, Slice, Span, State, UsageRecord, UserName,
 };
 
 /// The wall clock and cluster time drift apart by less than this without an outage.
@@ -18,6 +18,14 @@ const LEAST_OUTAGE: Span = Span::secs(1);
 /// A queue that has been removed keeps its accounts, and has no place in the tree.
 fn path_in<'a>(rules: &'a Rules, queue: &'a Name) -> &'a [Name] {
     rules.queue(queue).map_or(std::slice::from_ref(queue), |queue_node| &queue_node.path)
+}
+
+/// Who pays for GPUs that are kept idle.
+pub(super) struct Payer {
+    pub user: UserName,
+    pub queues: Vec<Name>,
+    pub project: Option<Name>,
+    pub class: Option<Name>,
 }
 
 impl Ledger {
@@ -123,6 +131,59 @@ impl Ledger {
         }
         if used != counted {
             self.correct_meters_of(before, Slice::total_gpus(&grant.slices), (counted, used));
+        }
+    }
+
+    pub(super) fn payer_of(&self, lease: &Lease) -> Payer {
+        Payer {
+            user: lease.user.clone(),
+            queues: self.rules.queue_node_of(lease).path.clone(),
+            project: lease.request.project.clone(),
+            class: lease.request.class.clone(),
+        }
+    }
+
+    /// Charges for `gpus` that have been kept from others, unused, for the last `span`.
+    pub(super) fn charge_idle(&mut self, payer: &Payer, gpus: &Gpus, span: Span, effects: &mut Effects) {
+        let Some(queue) = payer.queues.last().filter(|_| span.0 > 0 && !gpus.is_empty()) else { return };
+        effects.usage.extend(gpus.iter().map(|(model, gpus)| UsageRecord {
+            user: payer.user.clone(),
+            queues: payer.queues.clone(),
+            project: payer.project.clone(),
+            class: payer.class.clone(),
+            model: Some(model.clone()),
+            gpus,
+            began_unix_ms: self.unix_ms().saturating_sub(span.as_millis()),
+            span,
+            is_credit: false,
+        }));
+        let queues = payer.queues.iter().cloned().map(AccountOwner::Queue);
+        let user = AccountOwner::User(queue.clone(), payer.user.clone());
+        let class = payer.class.clone().map(AccountOwner::Class);
+        self.add_to_meters(queues.chain([user]).chain(class).collect(), gpus.total(), span);
+    }
+
+    /// Charges a job for the nodes that it has kept since its last attempt, as `after` takes the place of `before`.
+    pub(super) fn charge_kept_nodes(&mut self, before: &Lease, after: &mut Lease, effects: &mut Effects) {
+        let Some(kept) = before.kept() else { return };
+        let former = super::commands::restarts::former_nodes(before);
+        let own: Vec<_> =
+            before.slices().iter().filter(|slice| former.contains(&slice.node)).cloned().collect();
+        let (payer, gpus, span) = (self.payer_of(before), self.gpus_in(&own), self.now() - kept.charged);
+        self.charge_idle(&payer, &gpus, span, effects);
+        if let Some(job) = after.job.as_mut().filter(|_| span.0 > 0 && !gpus.is_empty()) {
+            let charge = Charge {
+                attempt: job.attempts_over(),
+                queues: payer.queues,
+                gpus: gpus.total(),
+                began_unix_ms: self.unix_ms().saturating_sub(span.as_millis()),
+                span,
+                gpu_time: GpuTime::of(gpus.total(), span),
+            };
+            charge.add_to(job.charges.get_or_insert_default());
+        }
+        if let State::Queued { claim: Some(Claim { kept: Some(kept), .. }), .. } = &mut after.state {
+            kept.charged = self.now();
         }
     }
 

@@ -78,6 +78,8 @@ pub struct Image {
     ca: Option<CaState>,
     #[n(26)]
     outbox: Option<StoredOutbox>,
+    #[n(27)]
+    spares: Option<Vec<(crate::model::SpareOwner, crate::model::Spares)>>,
 }
 
 /// The jobs of an array share what they have in common, as they did before they were stored.
@@ -141,6 +143,8 @@ impl Ledger {
             last_coordinator: self.last_coordinator,
             ca: Some(self.ca.clone()).filter(|ca| *ca != CaState::default()),
             outbox: self.outbox.stored(),
+            spares: (!self.spares.is_empty())
+                .then(|| self.spares.iter().map(|(owner, it)| (owner.clone(), (**it).clone())).collect()),
             format: self.format,
             restore: self.restore,
             epochs: (!self.epochs.is_empty()).then(|| self.epochs.iter().copied().collect()),
@@ -218,6 +222,13 @@ impl Ledger {
             }
             ledger.node_mut(&name).session = Some(session);
             ledger.time_silence(&name);
+        }
+        for (owner, spares) in image.spares.into_iter().flatten() {
+            let is_known = !matches!(owner, crate::model::SpareOwner::Job(id) if !ledger.index.wanting_spares.contains(&id));
+            if !is_known || spares.all.iter().any(|spare| ledger.spare_on(&spare.slice.node).is_some()) {
+                return Err(format!("the spares of {owner} do not belong to this ledger"));
+            }
+            ledger.put_spares(&owner, spares);
         }
         let owners = image.refusal_owners.unwrap_or_default();
         for (at, Shared(refused)) in image.refusals.into_iter().enumerate() {

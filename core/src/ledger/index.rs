@@ -7,6 +7,7 @@ use std::sync::Arc;
 use imbl::{OrdMap, OrdSet};
 
 use super::commands::dependencies::ArrayCounts;
+use super::spares::wants_spares;
 use super::{Footprint, Ledger};
 use crate::model::{
     BlobId, Dependency, GpuUuid, Gpus, Lease, LeaseId, Leases, Node, NodeName, Ppm, Priority, Refusal,
@@ -39,6 +40,11 @@ pub(super) struct Indexes {
     pub kept_programs: super::kept_programs::KeptPrograms,
     /// The jobs that wait for a time of the wall clock.
     pub begins: OrdSet<(u64, LeaseId)>,
+    /// The jobs that keep nodes between two attempts.
+    pub keeping: OrdSet<LeaseId>,
+    pub wanting_spares: OrdSet<LeaseId>,
+    /// The owner of each spare node, and its place among that owner's.
+    pub spare_nodes: OrdMap<NodeName, (crate::model::SpareOwner, usize)>,
     pub sign_ins: super::commands::sign_ins::SignInIndex,
 }
 
@@ -167,6 +173,8 @@ impl Ledger {
         if let Some(begin) = begin_of(lease) {
             self.index.begins.insert((begin, lease.id));
         }
+        self.index.keeping.extend(lease.kept().map(|_| lease.id));
+        self.index.wanting_spares.extend(wants_spares(lease).then_some(lease.id));
         for slice in lease.slices() {
             let state = self.node_mut(&slice.node);
             if lease.is_queued() {
@@ -197,6 +205,12 @@ impl Ledger {
         }
         if let Some(begin) = begin_of(lease) {
             self.index.begins.remove(&(begin, lease.id));
+        }
+        if lease.kept().is_some() {
+            self.index.keeping.remove(&lease.id);
+        }
+        if wants_spares(lease) {
+            self.index.wanting_spares.remove(&lease.id);
         }
         for slice in lease.slices() {
             let state = self.node_mut(&slice.node);

@@ -20,6 +20,7 @@ mod kept_programs;
 mod outbox;
 mod ranges;
 mod retention;
+mod spares;
 
 use std::cmp::Reverse;
 use std::ops::Bound;
@@ -74,6 +75,7 @@ pub struct Ledger {
     /// Only of the units that have any.
     marks: OrdMap<Unit, Arc<Marks>>,
     avoided_places: OrdMap<Program, Vec<Avoid>>,
+    spares: OrdMap<crate::model::SpareOwner, Arc<crate::model::Spares>>,
     live: OrdMap<LeaseId, Arc<Lease>>,
     ended: OrdMap<LeaseId, Arc<Lease>>,
     /// The keys of `ended`, in the order in which each user's will be forgotten.
@@ -198,6 +200,8 @@ impl Ledger {
             Command::Cancel { lease, by } => self.cancel(*lease, by, effects),
             Command::ForbidRestart(lease) => self.forbid_restart(*lease, effects),
             Command::UpdateJobs(update) => self.update_jobs(update, effects),
+            Command::Observe { lease, observation } => self.observe(*lease, observation, effects),
+            Command::SetSpares { owner, spares } => self.set_spares(owner, spares, effects),
             Command::Begin(lease) => self.begin(*lease, effects),
             Command::Requeue { lease, by, key } => self.requeue(*lease, by, *key, effects),
             Command::RequeueEnded(revival) => self.requeue_ended(revival, effects),
@@ -211,6 +215,7 @@ impl Ledger {
             Command::Timeout(lease) => self.timeout(*lease, effects),
             Command::PutNodes(nodes) => Ok(self.put_nodes(nodes, effects)?),
             Command::SetPolicy(policy) => {
+                self.charge_all_spares(effects);
                 self.read_all_meters();
                 let before = std::mem::replace(&mut self.policy, Arc::new(policy.clone()));
                 let earlier_rules = self.rules.clone();

@@ -11,7 +11,7 @@ use minicbor::{Decode, Encode};
 use super::Ledger;
 use crate::model::{
     ArrayReport, Cause, FailedMember, Job, Lease, LeaseId, News, Notification, NotifyOn, Outcome, Shared,
-    Text, UserName, limits,
+    Span, Text, UserName, limits,
 };
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -132,6 +132,18 @@ impl Ledger {
         self.outbox.arrays.insert(array.first, report);
     }
 
+    /// Whoever wants any news of a job is told that it has gone quiet, or has hung and starts again.
+    fn trouble_of(&self, before: &Lease, after: &Lease) -> Option<News> {
+        let quiet_since = |lease: &Lease| lease.job.as_ref()?.observed()?.quiet_since_unix_ms;
+        let has_hung = before.notice().is_some_and(|notice| matches!(notice.cause, Cause::Hung(_)));
+        match (quiet_since(before), quiet_since(after)) {
+            (None, Some(since)) => {
+                Some(News::Quiet(Span::secs(self.unix_ms().saturating_sub(since) / 1_000)))
+            }
+            _ => (has_hung && after.is_queued()).then_some(News::Hung),
+        }
+    }
+
     /// Adds the news that a job's owner has asked for, after a change that is in the tables already.
     pub(super) fn notify_owner(&mut self, before: &Lease, after: &Lease) {
         let Some(job) = after.job.as_deref() else { return };
@@ -174,19 +186,22 @@ impl Ledger {
             }
             _ if is_preempted && wants(NotifyOn::Preempt) => News::Preempted,
             _ if has_started && wants(NotifyOn::Start) => News::Started,
+            _ if let Some(news) = self.trouble_of(before, after) => news,
             _ => return,
         };
         let reason = match (&news, &job.pending_termination) {
-            (News::Started | News::ArrayEnded(_), _) => None,
+            (News::Started | News::ArrayEnded(_) | News::Quiet(_), _) => None,
             (_, Some(cause)) => Some(cause.to_string()),
             (_, None) => job.past.last().map(ToString::to_string),
         };
+        let is_of_one_job = matches!(news, News::Quiet(_) | News::Hung);
+        let array = job.array.map(|(array, _)| array).filter(|_| !is_of_one_job);
         for recipient in &notify.to {
             let notification = Notification {
                 to: recipient.clone(),
                 unix_ms: self.unix_ms(),
-                id: job.array.map_or(after.id, |(array, _)| array.first),
-                array_size: job.array.map(|(array, _)| array.count),
+                id: array.map_or(after.id, |array| array.first),
+                array_size: array.map(|array| array.count),
                 name: after.request.name.clone(),
                 news: news.clone(),
                 reason: reason.as_deref().map(Text::clip),

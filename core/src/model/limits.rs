@@ -84,6 +84,31 @@ pub const PAST_ATTEMPTS: usize = 100;
 pub const PAST_NODES: usize = 4_096;
 /// A job keeps so many records of its use. Older ones are merged into those.
 pub const CHARGES: usize = 128;
+/// The least `--stall`.
+pub const LEAST_STALL: Span = Span::secs(1);
+/// A slow start and a long save may each take so many times the `--stall`.
+pub const STALL_ALLOWANCE_FACTOR: u64 = 5;
+/// `--stall auto` allows this long until an attempt has reported so many steps.
+pub const UNLEARNED_STALL: Span = Span::secs(1_800);
+pub const STALL_LEARNING_STEPS: u64 = 10;
+/// From then on it allows so many times the longest pause between steps, and at least so long.
+pub const STALL_PAUSE_FACTOR: u64 = 3;
+pub const LEAST_LEARNED_STALL: Span = Span::secs(60);
+/// The ranks of one node whose evidence of a hang is compared, and those of one hang that stay with the job.
+pub const RANKS_PER_NODE: usize = 16;
+pub const KEPT_EVIDENCE: usize = 64;
+/// Of the frame of a stack in that evidence.
+pub const FRAME_BYTES: usize = 128;
+/// The failures of one job that may use no retry. Without steps, so many of them may be short attempts in a row.
+pub const FREE_RESTARTS: u32 = 10_000;
+pub const FREE_SHORT_RESTARTS: u32 = 20;
+/// The latest hangs and crashes of one job whose nodes are remembered.
+pub const BLAMED_NODES: usize = 32;
+/// The latest stretches of a job's timeline that are kept. Its totals are of all.
+pub const TIMELINE_STRETCHES: usize = 256;
+/// Of one job or pool.
+pub const SPARES: u32 = 512;
+pub const SPARE_POOLS: usize = 64;
 pub const REASON_BYTES: usize = 512;
 /// So that a report of them all fits in a message.
 pub const JOBS_PER_NODE: usize = 1_024;

@@ -40,6 +40,8 @@ pub use lease::change::{JobChange, JobUpdate, Requeue, RequeueOnly, Revival, Tim
 pub use lease::charge::Charge;
 pub use lease::constraint::Constraint;
 pub use lease::defaults::HostAmounts;
+pub use lease::goodput::{Phase, Stretch, Timeline};
+pub use lease::hang::{Diagnosis, EvidenceByNode, Hang, ProcessState, RankEvidence};
 pub use lease::holder::Holder;
 pub use lease::job::{
     Attempt, Blob, BlobId, Condition, Dependency, Ending, EndingKind, Job, JobAsk, JobSpec, Killed, Leases,
@@ -48,7 +50,9 @@ pub use lease::job::{
 pub use lease::notification::{ArrayReport, FailedMember, News, Notification, Notify, NotifyOn, Recipient};
 pub use lease::reliance::{less_margins, rely_for};
 pub use lease::request::{Ask, GpuNeed, NodeSet, Priority, Request, RequestKey, Shape};
+pub use lease::restart::{Kept, Observation, Observed, Restarts, SlowNode};
 pub use lease::slice::{GpuPart, Isolation, Slice};
+pub use lease::stall::{Activity, Pace, Stall, Steps};
 pub use lease::state::{
     Cause, Claim, FencingToken, Grant, GrantOrigin, Lease, LeaseId, LeaseView, Notice, Outcome, State,
 };
@@ -58,7 +62,7 @@ pub use log::command::{Batch, Command, Proposal, Right, Submission};
 pub use log::event::{Event, EventKind};
 pub use log::format::{
     BASE_FORMAT, CHARGES_FORMAT, FORMAT, Format, JOB_PREEMPTOR_FORMAT, NOTIFY_FORMAT, PER_USER_FORMAT,
-    RELEASED_FORMAT, REQUEUE_FORMAT, ROTATION_FORMAT,
+    RELEASED_FORMAT, REQUEUE_FORMAT, RESTART_FORMAT, ROTATION_FORMAT,
 };
 pub use log::halt::{Counters, Epoch, Evidence, Halt, Receipt};
 pub use log::recovery::{Recalled, Restore};
@@ -66,6 +70,7 @@ pub use name::{GpuUuid, Name, NodeName, Text, UserName};
 pub use policy::account::{Account, AccountOwner, Meter, Tally};
 pub use policy::devices::{DevicePolicy, EffectiveGpuConfig, GpuRule, HealthPolicy, Mode, XidClass};
 pub use policy::quota::{Gpus, Quota};
+pub use policy::recovery::{RecoveryPolicy, SPARE_CLASS, Spare, SpareOwner, SparePool, Spares};
 pub use policy::rules::{EffectivePriority, Priorities, QueueNode, Rules};
 pub use policy::settings::{Allowance, Policy, Retention, UserLimits};
 pub use policy::sharing::{

@@ -69,6 +69,24 @@ bugs! {
     PriorityForAll = "priority-for-all",
     /// The ended leases of all users are in one queue, so one user's flood pushes out the others'.
     SharedRecords = "shared-records",
+    /// A job counts as hung as soon as one of its nodes is quiet.
+    HangOnOneNode = "hang-on-one-node",
+    /// A gang that is to restart gives up its nodes, so that a pending job can get in between.
+    LetWaiterIn = "let-waiter-in",
+    /// An attempt that restarts in place gets the fencing token of the one before.
+    RestartKeepsToken = "restart-keeps-token",
+    /// Every failure counts as following progress, and uses no retry.
+    RestartForEver = "restart-for-ever",
+    /// A gang that gets no replacement never lets go of its other nodes.
+    KeepNodesForEver = "keep-nodes-for-ever",
+    /// A replacement may be outside the gang's `--within`.
+    ReplaceAnywhere = "replace-anywhere",
+    /// A spare is lent to jobs with any grace.
+    LendSparesToAll = "lend-spares-to-all",
+    /// A node that one job has failed on twice is kept from all jobs until an operator clears it.
+    CondemnSuspect = "condemn-suspect",
+    /// A drain with a deadline waits for that deadline, though the gang has just saved its work.
+    DrainIgnoresCheckpoint = "drain-ignores-checkpoint",
 }
 
 impl Bug {

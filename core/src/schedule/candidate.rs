@@ -2,12 +2,12 @@
 
 use std::borrow::Cow;
 
-use super::backfill::reservation::{BackfillReservation, Way};
+use super::backfill::reservation::{BackfillReservation, Way, pledge_of};
 use super::quota::guarantee;
 use crate::ledger::{Ledger, NodeState};
 use crate::model::{
     Avoid, EffectivePriority, Gpus, Lease, LeaseId, Name, Node, Ppm, QueueNode, Request, Resources, Shape,
-    Slice, Span, UserName,
+    Slice, Span, Spare, SpareOwner, UserName,
 };
 
 /// Kept from CPU-only jobs for each free GPU, unless the policy says.
@@ -33,6 +33,8 @@ pub struct Candidate<'a> {
     /// Only to find out whether it is a quota that holds it back.
     pub ignores_quotas: bool,
     pub caution: Caution,
+    /// It is a gang in search of nodes in the place of those that it has lost.
+    pub is_replacing: bool,
 }
 
 /// How far a job keeps from where it last failed, and from where others of its program do.
@@ -71,6 +73,7 @@ impl<'a> Candidate<'a> {
             backfills: &[],
             ignores_quotas: false,
             caution: Caution::AsRequired,
+            is_replacing: false,
         }
     }
 
@@ -151,8 +154,10 @@ impl<'a> Candidate<'a> {
     /// The places that it keeps from.
     pub fn avoided_places(&self) -> impl Iterator<Item = &'a Avoid> {
         let own = self.lease.and_then(|lease| lease.job.as_ref()?.avoid.as_deref());
+        let restarts = self.lease.and_then(|lease| lease.job.as_ref()?.restarts.as_deref());
         let all = own
             .into_iter()
+            .chain(restarts.into_iter().flat_map(|restarts| &restarts.avoided))
             .chain(self.lease.map_or(&[][..], |lease| self.ledger.program_exclusions_of(lease)));
         let is_job = self.shape.run_as.is_some();
         let all = all.chain(if is_job { self.ledger.exclusions_of(self.user) } else { &[] });
@@ -172,6 +177,11 @@ impl<'a> Candidate<'a> {
         uuids.filter_map(|uuid| node.slot(uuid)).collect()
     }
 
+    /// The spare on the node, unless the candidate may use it.
+    pub fn barring_spare(&self, state: &NodeState) -> Option<(&'a SpareOwner, &'a Spare)> {
+        self.ledger.spare_on(&state.node.name).filter(|(owner, _)| !super::spares::is_open_to(self, owner))
+    }
+
     /// What it must leave alone on the node, if it gets past jobs with a backfill reservation in ways up to `way`.
     pub fn bounds<'s>(&'s self, state: &'s NodeState, way: Way) -> Bounds<'s> {
         let mut pledged = Vec::new();
@@ -179,6 +189,8 @@ impl<'a> Candidate<'a> {
             let in_the_way = self.backfills.iter().filter(|it| it.way_for(self).is_none_or(|its| its > way));
             pledged.extend(in_the_way.filter_map(|backfill| backfill.pledge_on(self.ledger, state)));
         }
+        pledged
+            .extend(self.barring_spare(state).map(|(_, spare)| pledge_of(self.ledger, state, &spare.slice)));
         Bounds {
             node: &state.node,
             shape: &self.shape,

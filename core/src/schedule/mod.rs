@@ -14,6 +14,8 @@
 //! 5. Otherwise the job is passed over. Before a later job takes resources that this job could use, this job
 //!    gets a `backfill` reservation, which later jobs may use only if they do not delay it.
 //!
+//! Before the walk, `planner/recovery` restarts the gangs that have kept their nodes, and chooses the spares.
+//!
 //! `explain` says why a job waits, from what steps 2 to 4 returned. `index` lets steps 3 and 4 skip most nodes.
 //!
 //! # Algorithms
@@ -43,6 +45,7 @@ mod planner;
 mod preempt;
 mod queue;
 mod quota;
+mod spares;
 
 use candidate::Candidate;
 pub use explain::reason::view;
@@ -52,6 +55,7 @@ pub use place::free_slices::Placement;
 pub use planner::Planner;
 pub use planner::preview::preview;
 pub use planner::standby::Standby;
+pub use spares::readiness as spare_readiness;
 
 /// Nodes whose index entries are out of date.
 type Stale = std::collections::BTreeSet<crate::model::NodeName>;

@@ -2,7 +2,9 @@
 
 use super::quota::caps::Ceiling;
 use crate::ledger::Ledger;
-use crate::model::{Budget, GpuTime, LeaseId, Name, NodeName, Ppm, Quota, Shape, UserName, count};
+use crate::model::{
+    Budget, GpuTime, LeaseId, Name, NodeName, Ppm, Quota, Shape, SpareOwner, UserName, count,
+};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Obstacle {
@@ -15,6 +17,8 @@ pub enum Obstacle {
     Reserved(Name),
     /// Resources are free on this node, where the job or similar ones have just failed.
     Excluded(NodeName),
+    /// Resources are free, but they are a spare that is not lent to such a job.
+    Spare(SpareOwner),
     /// There are CPUs, but free GPUs need them.
     KeptCpus,
     Share {
@@ -56,7 +60,7 @@ impl Obstacle {
     /// Whether more free resources would remove it. The others are quotas.
     pub fn is_about_resources(&self) -> bool {
         use Obstacle::*;
-        matches!(self, NoRoom | Spread | ReservedForJob(_) | Reserved(_) | Excluded(_) | KeptCpus)
+        matches!(self, NoRoom | Spread | ReservedForJob(_) | Reserved(_) | Excluded(_) | Spare(_) | KeptCpus)
     }
 
     /// Whether preempting others could remove it.
@@ -68,7 +72,7 @@ impl Obstacle {
     /// For programs, which depend on these words.
     pub fn word(&self) -> &'static str {
         match self {
-            Obstacle::NoRoom | Obstacle::Spread | Obstacle::KeptCpus => "resources",
+            Obstacle::NoRoom | Obstacle::Spread | Obstacle::Spare(_) | Obstacle::KeptCpus => "resources",
             Obstacle::ReservedForJob(_) | Obstacle::Behind { .. } => "behind",
             Obstacle::Reserved(_) => "reservation",
             Obstacle::Excluded(_) => "excluded",
@@ -102,6 +106,11 @@ impl Obstacle {
                     "not enough free resources for {shape} but on {node}, where it or jobs like it have just failed"
                 )
             }
+            Obstacle::Spare(owner) => format!(
+                "not enough free resources for {shape} outside the spares of {owner}, which are lent only to \
+                 submitted jobs with a grace of {} at most",
+                ledger.policy().recovery().spare_grace
+            ),
             Obstacle::KeptCpus => {
                 format!(
                     "not enough free resources for {shape} beside the CPUs (cpus_per_gpu) and memory that free GPUs need"

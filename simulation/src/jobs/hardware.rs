@@ -88,7 +88,7 @@ impl Hardware {
         let spec = format!("{}x{GPU_MIB}MiB", 2 + u8::from(with_mig));
         let node = gpulease::input::simulated_node(&format!("n{number}"), &spec).expect("valid");
         let mut node = wire::node_from(&node).expect("valid");
-        let can = Abilities { mps: true, partition: true, reboot: true };
+        let can = Abilities { mps: true, partition: true, reboot: true, diagnose: Some(true) };
         node.host = Some(Host { can, ..Host::at("host".into()) });
         for gpu in &mut node.gpus {
             gpu.uuid = format!("GPU-{number}-{}", gpu.index).as_str().into();

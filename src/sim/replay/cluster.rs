@@ -134,6 +134,8 @@ impl Cluster {
             warning_lead: None,
             needs_one_dependency: None,
             start_delays: None,
+            stall: None,
+            spares: None,
             program: NO_PROGRAM,
             environment: NO_PROGRAM,
             summary: (*job.name).into(),

@@ -14,6 +14,7 @@ fn of_cause(cause: &Cause) -> (&'static str, Option<&UserName>) {
         Cause::TimeLimit => ("time_limit", None),
         Cause::Abandoned => ("abandoned", None),
         Cause::FailedOn(_) => ("failed", None),
+        Cause::Hung(_) => ("hung", None),
         Cause::Unmet(_) => ("dependency_unmet", None),
         Cause::Fault(_) => ("fault", None),
         Cause::Maintenance(_) => ("maintenance", None),

@@ -78,6 +78,7 @@ pub fn policy_from(policy: &api::Policy) -> Result<Policy, Invalid> {
         sharing: policy.sharing.as_ref().map_or(Ok(defaults.sharing), |it| sharing_from(it, max_grace))?,
         devices: policy.devices.as_ref().map_or(Ok(defaults.devices), devices_from)?,
         allowance: allowance_from(policy.allowance)?,
+        recovery: None,
         retention: retention_from(policy.history)?,
         priority_over_others: policy.priority_over_others.then_some(true),
     };

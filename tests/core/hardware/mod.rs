@@ -39,7 +39,7 @@ struct Rig {
 
 /// GPUs of 12 GiB, with the UUIDs `NAME-0` and so on.
 fn machine(name: &str, gpus: usize) -> Node {
-    let can = Abilities { mps: true, partition: true, reboot: true };
+    let can = Abilities { mps: true, partition: true, reboot: true, diagnose: Some(true) };
     let mut node =
         Node { host: Some(Host { can, ..Host::at(name.into()) }), ..node(name, &vec!["A100"; gpus]) };
     node.gpus.iter_mut().for_each(|gpu| gpu.kind.memory = Mib(12 << 10));

@@ -18,9 +18,17 @@ impl Ledger {
         right: Option<Right>,
         effects: &mut Effects,
     ) -> Result<(), Violation> {
-        let lease = self.pending_without_claim(id)?;
+        let lease = match claim.kept {
+            Some(_) => self.live_lease(id)?,
+            None => self.pending_without_claim(id)?,
+        };
+        require(claim.kept.is_some() == lease.kept().is_some(), id, "keeps no nodes")?;
+        if claim.kept.is_some() && claim.slices.is_empty() {
+            self.set_claim(lease, None, None, effects);
+            return Ok(());
+        }
         require(!claim.is_backfill_reservation, id, "cannot preempt for a backfill reservation")?;
-        let mut seen = BTreeSet::new();
+        let mut seen = BTreeSet::from([id]);
         let mut yielding = |ids: &[LeaseId], in_state: fn(&Lease) -> bool| -> Result<Vec<_>, Violation> {
             let checked = ids.iter().map(|&other| {
                 let other = self.live_lease(other)?;
@@ -33,8 +41,9 @@ impl Ledger {
         };
         let victims = yielding(what_if.victims, Lease::is_running)?;
         let displaced = yielding(what_if.displaced, |other| other.claim().is_some())?;
-        self.check_slices(&lease, &claim.slices, |node| {
-            self.availability_profile(node, what_if).from(claim.due)
+        let with_own_claim = [what_if.displaced, &[id]].concat();
+        self.check_slices(&lease, &claim.slices, claim.kept.is_none(), |node| {
+            self.availability_profile(node, WhatIf { displaced: &with_own_claim, ..what_if }).from(claim.due)
         })?;
 
         for other in displaced {
@@ -67,8 +76,12 @@ impl Ledger {
     ) -> Result<(), Violation> {
         let lease = self.pending_without_claim(id)?;
         if let Some(claim) = claim {
-            require(claim.is_backfill_reservation, id, "cannot be promised room that nobody gives up")?;
-            self.check_slices(&lease, &claim.slices, |state| Resources::of(&state.node))?;
+            require(
+                claim.is_backfill_reservation && claim.kept.is_none(),
+                id,
+                "cannot be promised room that nobody gives up",
+            )?;
+            self.check_slices(&lease, &claim.slices, true, |state| Resources::of(&state.node))?;
         }
         let first = claim.filter(|_| lease.backfill_reservation().is_none());
         let event = first.map(|claim| EventKind::Gathering(claim.slices.len() as u32));
@@ -95,9 +108,12 @@ impl Ledger {
         }
     }
 
-    /// Because `node` can no longer meet it.
+    /// Because `node` can no longer meet it. A job that keeps nodes between two attempts loses only that one.
     pub(crate) fn drop_claim(&mut self, lease: Arc<Lease>, node: &NodeName, effects: &mut Effects) {
-        self.set_claim(lease, None, Some(EventKind::ClaimLost(node.clone())), effects);
+        let mut rest = lease.claim().filter(|claim| claim.kept.is_some()).cloned();
+        rest.iter_mut().for_each(|claim| claim.slices.retain(|slice| slice.node != *node));
+        let rest = rest.filter(|claim| !claim.slices.is_empty());
+        self.set_claim(lease, rest, Some(EventKind::ClaimLost(node.clone())), effects);
     }
 
     fn pending_without_claim(&self, id: LeaseId) -> Result<Arc<Lease>, Violation> {

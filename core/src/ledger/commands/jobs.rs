@@ -4,11 +4,13 @@
 use std::sync::Arc;
 
 use super::leases::require;
+use super::restarts::with_diagnosis;
 use crate::ledger::footprints::shift;
 use crate::ledger::{Effects, Ledger, Violation};
 use crate::model::{
     Attempt, Blob, BlobId, Cause, Ending, EndingKind, EventKind, Job, JobSpec, Lease, LeaseId, Leases,
-    Notice, Outcome, Part, Pause, Progress, Shared, Span, State, Submission, Time, UserName, limits,
+    Notice, Outcome, Part, Pause, Progress, Shared, Span, State, Submission, Time, Timeline, UserName,
+    limits,
 };
 
 impl Ledger {
@@ -43,6 +45,8 @@ impl Ledger {
             requeue_until_unix_ms: None,
             change_key: None,
             earlier_gpu_time: None,
+            restarts: None,
+            timeline: None,
         };
         let request = Shared::new(new.request.clone());
         for at in 0..all.count as usize {
@@ -112,7 +116,7 @@ impl Ledger {
             State::Running { expires, grant } => State::Stopping {
                 expires,
                 grant,
-                notice: Notice { cause: cause.clone(), evict_at: self.now() },
+                notice: Notice { cause: cause.clone(), evict_at: self.now(), keeps_resources: None },
             },
             State::Stopping { expires, grant, mut notice } => {
                 // One that is overdue stays written off.
@@ -185,7 +189,14 @@ impl Ledger {
         let is_requeued = before
             .and_then(|lease| lease.notice())
             .is_some_and(|notice| matches!(notice.cause, Cause::RequeuedBy(_)));
+        // The work on a node that was lost has ended when the node was last heard.
+        let lost_unix_ms = grant
+            .filter(|_| ending.kind == EndingKind::Lost && before.is_some_and(|lease| lease.is_running()))
+            .and_then(|grant| Some(grant.unix_ms?.get().saturating_add(ending.ran?.as_millis())));
         let job = self.progress_of(part)?;
+        if lost_unix_ms.is_some() && !is_irrelevant {
+            job.progress.observed.get_or_insert_default().stalled_unix_ms = lost_unix_ms;
+        }
         if let Some(used) = &ending.used {
             job.used = Some(Box::new(used.with(job.used.as_deref().copied().unwrap_or_default())));
         }
@@ -221,7 +232,16 @@ impl Ledger {
         let cause = before.notice().map(|notice| notice.cause.clone());
         let is_short = self.now() - grant.at < limits::SHORT_ATTEMPT;
         job.faults = if job.progress.fault.is_some() && is_short { job.faults.saturating_add(1) } else { 0 };
+        let has_failed = ending.kind == EndingKind::Failed || matches!(cause, Some(Cause::Hung(_)));
+        if before.is_watched() && self.watches_jobs() {
+            self.count_short_attempt(&mut job, grant, has_failed);
+        }
         let (outcome, uses_retry) = job.verdict(&ending, cause.as_ref());
+        if let Some(granted) = grant.unix_ms.filter(|_| self.watches_jobs()) {
+            job.timeline =
+                Timeline::after_attempt(&job, granted.get(), self.unix_ms(), outcome).map(Box::new);
+        }
+        let cause = cause.map(|cause| with_diagnosis(cause, &job, grant.attempt));
         let cause = cause.filter(|cause| job.progress.was_noticed || matches!(cause, Cause::FailedOn(_)));
         if outcome.is_none() && cause == Some(Cause::TimeLimit) {
             *job.continuations_used.get_or_insert(0) += 1;
@@ -243,6 +263,11 @@ impl Ledger {
         job.past.push(attempt);
         job.past.drain(..job.past.len().saturating_sub(kept));
         job.retries_used += u32::from(uses_retry);
+        if outcome.is_none() {
+            let was_free = has_failed && job.fails_for_free();
+            self.carry_over(&mut job, grant, was_free);
+        }
+        let claim = self.nodes_to_keep(&before).filter(|_| job.is_ready() && job.is_last_attempt.is_none());
         (job.progress, job.queued) = (Progress::default(), self.now());
 
         let after = Lease { job: Some(job), ..Lease::clone(&before) };
@@ -250,7 +275,7 @@ impl Ledger {
             Some(outcome) => self.end_as(before, after, outcome, effects),
             None => {
                 let expires = before.expires().unwrap_or(Time::NEVER);
-                let after = Lease { state: State::Queued { expires, claim: None }, ..after };
+                let after = Lease { state: State::Queued { expires, claim }, ..after };
                 self.store(Some(before), after, Some(event), effects);
             }
         }

@@ -69,11 +69,15 @@ impl Ledger {
     ) -> Result<(), Violation> {
         let lease = self.live_lease(id)?;
         require(lease.wants_resources(), id, "is not queued")?;
-        self.check_slices(&lease, slices, |node| self.free(node, Some(id)))?;
+        self.check_slices(&lease, slices, true, |node| self.free(node, Some(id)))?;
 
         self.last_token += 1;
         let attempt = lease.job.as_ref().map_or(0, |job| job.attempts_over()).saturating_add(1);
+        let granted_slices = slices;
         let (token, slices, idle) = (self.last_token, slices.to_vec(), Default::default());
+        let former = lease.job.as_ref().and_then(|job| job.past.last()).filter(|_| lease.kept().is_some());
+        let token =
+            former.filter(|_| Bug::RestartKeepsToken.is_planted()).map_or(token, |former| former.token);
         let first_node = slices[0].node.clone();
         let unix_ms = NonZeroU64::new(self.unix_ms()).filter(|_| self.keeps_charges());
         let grant = Grant { attempt, token, at: self.now(), slices, origin, idle, unix_ms };
@@ -83,6 +87,7 @@ impl Ledger {
         if let Some(job) = &mut after.job {
             job.waited = Span(job.waited.0.saturating_add((self.now() - job.queued).0));
             job.avoid = None;
+            Ledger::count_restart(&lease, job, granted_slices);
         }
         let granted = self.store(Some(lease), after, Some(event), effects);
         self.tell_dependents_of_start(&granted);
@@ -148,6 +153,7 @@ impl Ledger {
                 self.end(lease, outcome, effects);
             }
             _ if deadline == lease.expires() => self.end(lease, Outcome::Expired, effects),
+            None if lease.kept().is_some() => self.let_go(lease, effects),
             _ if deadline == lease.warning_time() => {
                 self.rewrite(lease, |job| job.progress.is_warned = Some(true), effects);
             }
@@ -165,10 +171,11 @@ impl Ledger {
         &self,
         lease: &Lease,
         slices: &[Slice],
+        is_complete: bool,
         room: impl Fn(&NodeState) -> Resources,
     ) -> Result<(), Violation> {
         let (id, shape) = (lease.id, &lease.request.shape);
-        require(Slice::one_on_each_node(slices, shape), id, "needs one slice on each of its nodes")?;
+        require(Slice::are_spread(slices, shape, is_complete), id, "needs one slice on each of its nodes")?;
         slices.iter().try_for_each(|slice| {
             let state = self.node(&slice.node).ok_or(Violation::Lease(id, "is placed on an unknown node"))?;
             require(slice.satisfies(&state.node, shape), id, "is given something else than it asked for")?;
@@ -186,9 +193,16 @@ impl Ledger {
             unreachable!("checked to be running")
         };
         let grace = if Bug::EarlyEviction.is_planted() { Span(lease.grace.0 / 4) } else { lease.grace };
-        let notice = Notice { cause: cause.clone(), evict_at: self.now() + grace };
+        let keeps_resources = self.may_restart_in_place(&lease, Some(&cause)).then_some(true);
+        let notice = Notice { cause: cause.clone(), evict_at: self.now() + grace, keeps_resources };
         let event = EventKind::Notice { cause, grace: lease.grace };
-        self.change(lease, State::Stopping { expires, grant, notice }, event, effects);
+        let mut after = lease.with_state(State::Stopping { expires, grant, notice });
+        if let Some(job) = after.job.as_mut().filter(|_| self.watches_jobs()) {
+            let observed = job.progress.observed.get_or_insert_default();
+            observed.noticed_unix_ms = Some(self.unix_ms());
+            observed.had_saved = job.progress.checkpoints > 0;
+        }
+        self.store(Some(lease), after, Some(event), effects);
     }
 
     pub(crate) fn end(&mut self, lease: Arc<Lease>, outcome: Outcome, effects: &mut Effects) {
@@ -228,11 +242,6 @@ impl Ledger {
         self.retain_ended(&ended);
     }
 
-    fn change(&mut self, before: Arc<Lease>, state: State, event: EventKind, effects: &mut Effects) {
-        let after = before.with_state(state);
-        self.store(Some(before), after, Some(event), effects);
-    }
-
     /// Puts `lease` in the place of `before`, in the tables and in the indexes.
     pub(crate) fn store(
         &mut self,
@@ -250,6 +259,8 @@ impl Ledger {
             before.iter().for_each(|before| self.close_charge(before, &mut lease, effects));
         }
         if let Some(before) = &before {
+            self.charge_kept_nodes(before, &mut lease, effects);
+            self.follow_spares(before, &lease, effects);
             self.unindex_lease(before);
         }
         self.index_lease(&lease);

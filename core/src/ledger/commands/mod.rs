@@ -10,6 +10,7 @@ pub mod leases;
 pub mod maintenance;
 pub mod pauses;
 pub mod recovery;
+pub mod restarts;
 pub mod rotation;
 pub mod sessions;
 pub mod sign_ins;

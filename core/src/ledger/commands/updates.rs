@@ -153,6 +153,8 @@ impl Ledger {
                 change_key: Some(*key),
                 begin_unix_ms: *begin_unix_ms,
                 avoid: None,
+                restarts: None,
+                timeline: None,
                 earlier_gpu_time: Some(GpuTime(gpu_times.map(|time| time.0).sum())),
                 ..job.clone()
             });

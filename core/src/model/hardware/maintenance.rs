@@ -79,6 +79,9 @@ pub struct Health {
     pub relapses: u32,
     #[n(2)]
     pub came_back: Option<Time>,
+    /// When it last came under suspicion.
+    #[n(3)]
+    pub suspected: Option<Time>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
@@ -107,6 +110,9 @@ pub struct Verdict {
     /// The end of a hold that a symptom has interrupted, and must not shorten.
     #[n(8)]
     pub not_before: Time,
+    /// Set while nothing has been found: the unit is out only until it has passed a diagnostic. It is never false.
+    #[n(9)]
+    pub is_suspicion: Option<bool>,
 }
 
 /// From the lightest to the gravest.
@@ -164,6 +170,8 @@ pub struct Symptom {
 pub struct Chores {
     /// Each verdict's id, its unit, and whether that is to be reset first.
     pub treatments: Vec<(u64, Unit, bool)>,
+    /// The ids of those treatments that include the agent's diagnostic.
+    pub diagnoses: Vec<u64>,
     pub reboot: bool,
     pub enable_mig: Vec<GpuUuid>,
 }

@@ -59,6 +59,9 @@ pub struct Abilities {
     pub partition: bool,
     #[n(2)]
     pub reboot: bool,
+    /// Set if it has a diagnostic for GPUs that are under suspicion. It is never false.
+    #[n(3)]
+    pub diagnose: Option<bool>,
 }
 
 impl Host {

@@ -93,6 +93,8 @@ pub struct Report {
     pub findings: Option<Findings>,
     /// How long attempts have left their GPUs idle.
     pub idle: Vec<(FencingToken, Span)>,
+    /// Of the gangs and the jobs with `--stall`, whether they run or have ended.
+    pub activity: Vec<(FencingToken, crate::model::Activity)>,
     /// The first Xid that the GPUs of an attempt had while it ran.
     pub xids: Vec<(FencingToken, u32)>,
     /// What the agent has under each token, where it knows.
@@ -118,6 +120,7 @@ impl Report {
             problem: None,
             findings: None,
             idle,
+            activity: Vec::new(),
             xids,
             identities,
             killed,

@@ -99,6 +99,11 @@ pub struct JobSpec {
     /// How long it waits on after the start of each of these jobs: see [`Condition::Started`].
     #[n(16)]
     pub start_delays: Option<BTreeMap<LeaseId, Span>>,
+    #[n(17)]
+    pub stall: Option<crate::model::Stall>,
+    /// How many nodes are kept ready for it. It is never zero.
+    #[n(18)]
+    pub spares: Option<u32>,
 }
 
 /// Consecutive leases: one, or a whole array.
@@ -209,6 +214,12 @@ pub struct Job {
     /// What it had used when it was last requeued after its end. That is no longer in `charges`.
     #[n(26)]
     pub earlier_gpu_time: Option<crate::model::GpuTime>,
+    /// Only of a job that [`crate::model::Lease::is_watched`].
+    #[n(22)]
+    pub restarts: Option<Box<crate::model::Restarts>>,
+    /// Of the attempts that are over. See [`crate::model::Lease::timeline`].
+    #[n(23)]
+    pub timeline: Option<Box<crate::model::Timeline>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
@@ -250,6 +261,8 @@ pub struct Progress {
     /// Set once the warning of its time limit is due. It is never false.
     #[n(7)]
     pub is_warned: Option<bool>,
+    #[n(8)]
+    pub observed: Option<Box<crate::model::Observed>>,
 }
 
 /// How an attempt ended on one node.
@@ -455,7 +468,10 @@ impl Job {
     fn usual_verdict(&self, ending: &Ending, cause: Option<&Cause>) -> (Option<Outcome>, bool) {
         let (was_noticed, has_fault) = (self.progress.was_noticed, self.progress.fault.is_some());
         let may_retry = self.retries_used < self.spec.retries;
-        match (&self.pending_termination, cause.filter(|_| was_noticed), ending.kind) {
+        // A hung job has failed, however its processes then exit.
+        let has_hung = was_noticed && matches!(cause, Some(Cause::Hung(_)));
+        let kind = if has_hung { ending.kind.max(EndingKind::Failed) } else { ending.kind };
+        match (&self.pending_termination, cause.filter(|_| was_noticed), kind) {
             (Some(pending_termination), ..) => (Some(pending_termination.outcome()), false),
             (_, Some(Cause::TimeLimit), _) if self.may_continue() => (None, false),
             (_, Some(Cause::TimeLimit), _) => (Some(Outcome::TimedOut), false),
@@ -469,6 +485,7 @@ impl Job {
             (_, Some(cause), _) if cause.outcome() == Outcome::Preempted => (None, false),
             (.., EndingKind::Lost) => (None, false),
             (.., EndingKind::Succeeded) => (Some(Outcome::Succeeded), false),
+            (.., EndingKind::Failed) if self.fails_for_free() => (None, false),
             (.., EndingKind::Failed) if may_retry => (None, true),
             (.., EndingKind::Failed | EndingKind::NotStarted) => (Some(Outcome::Failed), false),
         }

@@ -104,6 +104,12 @@ pub enum News {
     },
     #[n(3)]
     ArrayEnded(#[n(0)] ArrayReport),
+    /// It has made no progress for so long, and runs on.
+    #[n(4)]
+    Quiet(#[n(0)] Span),
+    /// It was stopped, and starts again.
+    #[n(5)]
+    Hung,
 }
 
 /// One piece of news for one recipient.

@@ -154,10 +154,12 @@ impl Slice {
         Ppm(slices.into_iter().flat_map(|slice| &slice.gpus).map(|part| part.fraction().0).sum())
     }
 
-    /// Whether `slices` are on as many different nodes as `shape` asks for.
-    pub fn one_on_each_node(slices: &[Slice], shape: &Shape) -> bool {
+    /// Whether `slices` are on different nodes, and on as many as `shape` asks for. Unless they are to be
+    /// complete, they may be on fewer.
+    pub fn are_spread(slices: &[Slice], shape: &Shape, is_complete: bool) -> bool {
         let nodes: BTreeSet<_> = slices.iter().map(|slice| &slice.node).collect();
-        nodes.len() == slices.len() && nodes.len() == shape.nodes as usize
+        let least = if is_complete { shape.nodes as usize } else { 1 };
+        nodes.len() == slices.len() && (least..=shape.nodes as usize).contains(&nodes.len())
     }
 
     pub fn part_of(&self, uuid: &GpuUuid) -> Option<&GpuPart> {

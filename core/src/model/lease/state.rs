@@ -136,6 +136,8 @@ pub struct Claim {
     #[n(2)]
     #[cbor(default)]
     pub is_backfill_reservation: bool,
+    #[n(3)]
+    pub kept: Option<crate::model::Kept>,
 }
 
 /// A demand to stop. It is never withdrawn or restarted: the holder may already be shutting down.
@@ -147,6 +149,9 @@ pub struct Notice {
     /// are free when its agents say so. Once it is overdue, the forecast is never.
     #[n(1)]
     pub evict_at: Time,
+    /// Set if the job may restart in place. It is never false.
+    #[n(2)]
+    pub keeps_resources: Option<bool>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
@@ -187,6 +192,9 @@ pub enum Cause {
     RightOfJob(#[n(0)] LeaseId, #[n(1)] Right),
     #[n(13)]
     RequeuedBy(#[n(0)] UserName),
+    /// It has gone beyond its `--stall`. For people: for how long, and later what the evidence shows.
+    #[n(14)]
+    Hung(#[n(0)] Text),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
@@ -221,6 +229,10 @@ pub struct LeaseView {
     pub effective_priority: EffectivePriority,
     /// What a job's attempt under way has used since its last record.
     pub open_charge: Option<Charge>,
+    /// The leader's wall clock at `now`.
+    pub unix_ms: u64,
+    /// The nodes that are kept for a job with `--spares`, and whether each is ready.
+    pub spares: Vec<(NodeName, bool)>,
 }
 
 impl Notice {
@@ -257,7 +269,7 @@ impl Cause {
             Cause::TimeLimit => Outcome::TimedOut,
             Cause::CancelledBy(_) | Cause::KilledBy(_) | Cause::Unmet(_) => Outcome::Cancelled,
             Cause::Abandoned => Outcome::Expired,
-            Cause::FailedOn(_) => Outcome::Failed,
+            Cause::FailedOn(_) | Cause::Hung(_) => Outcome::Failed,
         }
     }
 }
@@ -276,6 +288,7 @@ impl std::fmt::Display for Cause {
             Cause::CancelledBy(user) => write!(f, "cancelled by {user}"),
             Cause::KilledBy(user) => write!(f, "cancelled by {user}, without its grace"),
             Cause::Abandoned => write!(f, "the command that was attached to it has gone"),
+            Cause::Hung(why) => write!(f, "hung: {why}"),
             Cause::FailedOn(node) => write!(f, "failed on node {node}"),
             Cause::Unmet(dependency) => write!(f, "its dependency can never be met: it needs {dependency}"),
         }
@@ -360,7 +373,8 @@ impl Lease {
     /// When it will have gone at the latest, if it is held.
     pub fn ends_by(&self) -> Time {
         match (&self.state, self.request.time_limit) {
-            (State::Stopping { notice, .. }, _) => notice.evict_at,
+            (State::Stopping { notice, .. }, _) if notice.keeps_resources.is_none() => notice.evict_at,
+            (State::Stopping { notice, .. }, Some(limit)) => notice.evict_at + limit + self.grace,
             (State::Running { grant, .. }, Some(limit)) => grant.at + limit + self.grace,
             _ => Time::NEVER,
         }
@@ -466,11 +480,12 @@ impl Lease {
         Some(self.held()?.at + after_start)
     }
 
-    /// When time alone next changes the lease: its expiry, its warning, its time limit or its eviction.
+    /// When time alone next changes the lease: its expiry, its warning, its time limit, its eviction, or the
+    /// end of its wait for a replacement.
     pub fn deadline(&self) -> Option<Time> {
         let is_terminating = self.job.as_ref().is_some_and(|job| job.pending_termination.is_some());
         let other = match &self.state {
-            State::Queued { .. } => is_terminating.then_some(Time(0)),
+            State::Queued { .. } => is_terminating.then_some(Time(0)).or(self.kept().map(|kept| kept.until)),
             State::Running { grant, .. } => {
                 self.warning_time().or(self.request.time_limit.map(|limit| grant.at + limit))
             }

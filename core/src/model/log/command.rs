@@ -74,7 +74,8 @@ pub enum Command {
         #[n(2)]
         origin: Option<Box<GrantOrigin>>,
     },
-    /// Gives `victims` notice, drops the claims of `displaced`, and holds the room for `lease`.
+    /// Gives `victims` notice, drops the claims of `displaced`, and holds the room for `lease`. For a job that keeps
+    /// nodes between two attempts, the claim takes the place of those.
     #[n(3)]
     Claim {
         #[n(0)]
@@ -391,6 +392,22 @@ pub enum Command {
     /// The time has come before which the job was not to start.
     #[n(64)]
     Begin(#[n(0)] LeaseId),
+    /// Notes what a job's nodes have shown of its attempt under way.
+    #[n(54)]
+    Observe {
+        #[n(0)]
+        lease: LeaseId,
+        #[n(1)]
+        observation: Box<crate::model::Observation>,
+    },
+    /// Charges the owner for its spares so far, and replaces them.
+    #[n(55)]
+    SetSpares {
+        #[n(0)]
+        owner: crate::model::SpareOwner,
+        #[n(1)]
+        spares: Vec<crate::model::Spare>,
+    },
 }
 
 /// By what right a claim takes room from others.
@@ -410,6 +427,8 @@ pub enum Right {
     Defragment,
     #[n(5)]
     Idle,
+    #[n(6)]
+    Spare,
 }
 
 /// To follow "preempted by lease 7".
@@ -421,6 +440,7 @@ impl std::fmt::Display for Right {
             Right::Reserve => ", whose class takes back its reserve",
             Right::Loan => ", whose backfill reservation it had borrowed",
             Right::Defragment => ", to move elsewhere",
+            Right::Spare => ", which needs the spare node that it had borrowed",
             Right::Idle => ", since its GPUs were idle",
         })
     }
@@ -501,6 +521,11 @@ impl Command {
                     node.gpus.iter().flat_map(|gpu| &gpu.mig).map(|mig| 4 + mig.possible.len() / 4);
                 node.gpus.len() * (1 + node.gpus.len() / 16) + instances.sum::<usize>()
             }
+            Command::SetSpares { spares, .. } => spares.iter().map(|it| 1 + it.slice.gpus.len()).sum(),
+            Command::Observe { observation, .. } => match &**observation {
+                crate::model::Observation::Evidence(_, ranks) => ranks.len(),
+                _ => 2,
+            },
             Command::Avoid { avoid, .. } => avoid.gpus.len() / 4,
             Command::ExcludeProgram { places, .. } => places.iter().map(|it| 1 + it.gpus.len() / 4).sum(),
             Command::Finish { .. } | Command::Blame { .. } | Command::Note(_) | Command::Recall { .. } => 2,

@@ -99,4 +99,10 @@ pub enum EventKind {
     /// Its owner or an admin has changed what a job asks for.
     #[n(24)]
     Updated,
+    /// A job has made no progress for so long.
+    #[n(25)]
+    Quiet(#[n(0)] Span),
+    /// A job's steps take longer on this node than on its others.
+    #[n(26)]
+    SlowNode(#[n(0)] NodeName),
 }

@@ -25,6 +25,8 @@ pub const ROTATION_FORMAT: Format = 6;
 pub const NOTIFY_FORMAT: Format = 6;
 /// From this one on, jobs can be updated and requeued, and the ledger keeps the programs of ended jobs for that.
 pub const REQUEUE_FORMAT: Format = 6;
+/// From this one on, jobs are watched for hangs, restart in place, have spares and keep a timeline.
+pub const RESTART_FORMAT: Format = 6;
 
 impl Command {
     /// The first format that has all of it, and what that is for people.
@@ -48,6 +50,7 @@ impl Command {
             }
             Command::Notified { .. } => (NOTIFY_FORMAT, "a notification"),
             Command::SubmitJobs(new) if new.spec.notify.is_some() => (NOTIFY_FORMAT, "a notification"),
+            Command::Observe { .. } | Command::SetSpares { .. } => (RESTART_FORMAT, "this"),
             Command::UpdateJobs(_) => (REQUEUE_FORMAT, "updating a job"),
             Command::Requeue { .. } | Command::RequeueEnded(_) => (REQUEUE_FORMAT, "requeueing a job"),
             Command::DropProgram(_) | Command::Begin(_) => (REQUEUE_FORMAT, "this"),
@@ -141,6 +144,8 @@ fn later_job_flag(new: &crate::model::Submission) -> Option<&'static str> {
         (has_later_condition || new.spec.needs_one_dependency.is_some(), "this kind of dependency"),
         (new.spec.start_delays.is_some(), "this kind of dependency"),
         (new.spec.annotations.is_some(), "a job with annotations"),
+        (new.spec.stall.is_some(), "--stall"),
+        (new.spec.spares.is_some(), "--spares"),
         (new.spec.runs_once.is_some(), "--no-requeue"),
         (new.spec.warning_lead.is_some(), "a warning of the time limit"),
     ];
@@ -154,6 +159,7 @@ fn later_key(policy: &Policy) -> Option<&'static str> {
         (queues().any(|queue| queue.nodes.is_some()), "a queue with nodes"),
         (queues().any(|queue| queue.default_time.or(queue.max_time).is_some()), "a queue with a time limit"),
         (policy.max_gpus.is_some() || policy.users.values().any(|user| user.max_gpus.is_some()), "max_gpus"),
+        (policy.recovery.is_some(), "a policy with [recovery] or [spares]"),
         (policy.sharing.groups.is_some(), "a policy with Unix groups"),
         (policy.retention.is_some_and(|it| it.requeue_for.is_some()), "history.requeue_for"),
     ];

@@ -4,6 +4,7 @@ pub mod account;
 pub mod devices;
 pub mod hours;
 pub mod quota;
+pub mod recovery;
 pub mod rules;
 pub mod settings;
 pub mod sharing;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use minicbor::{Decode, Encode};
 
-use crate::model::{DevicePolicy, Outcome, Ppm, Priority, Sharing, Span, UserName, limits};
+use crate::model::{DevicePolicy, Outcome, Ppm, Priority, RecoveryPolicy, Sharing, Span, UserName, limits};
 
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub struct Policy {
@@ -38,6 +38,9 @@ pub struct Policy {
     /// The most GPUs that one user may hold.
     #[n(11)]
     pub max_gpus: Option<Ppm>,
+    /// Absent for [`RecoveryPolicy::DEFAULT`].
+    #[n(12)]
+    pub recovery: Option<Box<RecoveryPolicy>>,
 }
 
 /// How much one user may ask of the coordinators.
@@ -132,6 +135,7 @@ impl Default for Policy {
             retention: None,
             priority_over_others: None,
             max_gpus: None,
+            recovery: None,
         }
     }
 }
@@ -147,6 +151,11 @@ impl Policy {
             ..Sharing::default()
         };
         Policy { sharing, ..Policy::default() }
+    }
+
+    pub fn recovery(&self) -> &RecoveryPolicy {
+        static DEFAULT: RecoveryPolicy = RecoveryPolicy::DEFAULT;
+        self.recovery.as_deref().unwrap_or(&DEFAULT)
     }
 
     pub fn max_share_of(&self, user: &UserName) -> Ppm {

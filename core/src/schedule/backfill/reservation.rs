@@ -122,19 +122,23 @@ impl BackfillReservation {
         (may_borrow && can_leave()).then_some(Way::OnLoan)
     }
 
-    /// What it needs of the node's free room. The holders of its GPUs supply the rest as they end.
     pub fn pledge_on(&self, ledger: &Ledger, state: &NodeState) -> Option<Slice> {
-        let mut pledge = self.slice_on(&state.node.name)?.clone();
-        if pledge.cpus.0 + pledge.memory.0 > 0 {
-            for held in ledger.holders(state).filter_map(|lease| lease.slice_on(&state.node.name)) {
-                if held.gpus.iter().any(|part| pledge.gpus.iter().any(|ours| ours.uuid == part.uuid)) {
-                    pledge.cpus.0 = pledge.cpus.0.saturating_sub(held.cpus.0);
-                    pledge.memory.0 = pledge.memory.0.saturating_sub(held.memory.0);
-                }
+        self.slice_on(&state.node.name).map(|slice| pledge_of(ledger, state, slice))
+    }
+}
+
+/// What `slice` needs of the node's free room. The holders of its GPUs supply the rest as they end.
+pub fn pledge_of(ledger: &Ledger, state: &NodeState, slice: &Slice) -> Slice {
+    let mut pledge = slice.clone();
+    if pledge.cpus.0 + pledge.memory.0 > 0 {
+        for held in ledger.holders(state).filter_map(|lease| lease.slice_on(&state.node.name)) {
+            if held.gpus.iter().any(|part| pledge.gpus.iter().any(|ours| ours.uuid == part.uuid)) {
+                pledge.cpus.0 = pledge.cpus.0.saturating_sub(held.cpus.0);
+                pledge.memory.0 = pledge.memory.0.saturating_sub(held.memory.0);
             }
         }
-        Some(pledge)
     }
+    pledge
 }
 
 /// Whether a guarantee or a reserve holds it.
@@ -267,5 +271,5 @@ fn plan_as<'a>(
     };
     let mut slices = best.into_iter().map(slice).collect::<Option<Vec<_>>>()?;
     slices.sort_by(|a, b| a.node.cmp(&b.node));
-    Some((cost, Claim { slices, due: cost.0, is_backfill_reservation: true }))
+    Some((cost, Claim { slices, due: cost.0, is_backfill_reservation: true, kept: None }))
 }

@@ -8,7 +8,7 @@ use crate::model::{
 };
 use crate::schedule::place::filter;
 use crate::schedule::quota::caps;
-use crate::schedule::{Candidate, Obstacle};
+use crate::schedule::{Candidate, Obstacle, spares};
 
 /// `lease` as it stands in `ledger`, with its reason.
 pub fn view(ledger: &Ledger, lease: &Arc<Lease>) -> LeaseView {
@@ -23,6 +23,8 @@ pub fn view(ledger: &Ledger, lease: &Arc<Lease>) -> LeaseView {
         is_simulated: nodes.any(|it| it.node.simulated),
         queue: ledger.queue_of(lease).clone(),
         open_charge: ledger.open_charge(lease),
+        unix_ms: ledger.unix_ms(),
+        spares: spares::readiness(ledger, &crate::model::SpareOwner::Job(lease.id)).collect(),
         effective_priority: ledger.rules().effective_priority_of(lease),
     }
 }
@@ -60,7 +62,7 @@ fn of_job(ledger: &Ledger, lease: &Lease, job: &Job) -> Option<Reason> {
         }
         State::Queued { .. } if let Some(first) = job.awaits.first() => Some(format!("waiting for {first}")),
         State::Queued { .. } if job.pending_termination.is_none() => None,
-        State::Running { .. } => silent(),
+        State::Running { .. } => silent().or_else(|| flags(ledger, job)),
         State::Stopping { notice, .. } => {
             let left = notice.left(ledger.now());
             let then = silent().or_else(|| match left {
@@ -77,8 +79,28 @@ fn of_job(ledger: &Ledger, lease: &Lease, job: &Job) -> Option<Reason> {
     public.map(Reason::public)
 }
 
+/// What is amiss with a job that runs on.
+fn flags(ledger: &Ledger, job: &Job) -> Option<String> {
+    let observed = job.observed()?;
+    let quiet = observed.quiet_since_unix_ms.map(|since| {
+        let span = Span::secs(ledger.unix_ms().saturating_sub(since) / 1_000);
+        format!("quiet: it has made no progress for {span}, and may have hung")
+    });
+    quiet.or_else(|| {
+        let slow = observed.slow_node.as_ref()?;
+        let (step, usual) = (Span::millis(slow.step.as_millis()), Span::millis(slow.usual_step.as_millis()));
+        Some(format!("node {} is slow: a step takes {step} there, and {usual} on the others", slow.node))
+    })
+}
+
 fn of_lease(ledger: &Ledger, lease: &Lease) -> Option<Reason> {
     let public = match &lease.state {
+        State::Queued { .. } if let (Some(kept), missing @ 1..) = (lease.kept(), lease.missing_nodes()) => {
+            let (own, left) = (count(lease.slices().len(), "node"), rounded(kept.until - ledger.now()));
+            let text =
+                format!("it keeps {own}, and waits {left} at most for {}", count(missing, "replacement"));
+            return Some(after_requeue(lease, text));
+        }
         State::Queued { .. } if let Some(claim) = lease.claim() => {
             return Some(after_requeue(lease, awaited(ledger, claim)));
         }
@@ -204,12 +226,14 @@ fn out_of_service(candidate: &Candidate<'_>) -> Option<String> {
 fn awaited(ledger: &Ledger, claim: &Claim) -> String {
     const MOST_NAMED: usize = 8;
     let nodes = claim.slices.iter().filter_map(|slice| ledger.node(&slice.node));
-    let in_the_way = |lease: &&Arc<Lease>| lease.notice().is_some_and(|notice| notice.evict_at <= claim.due);
+    let in_the_way =
+        |lease: &&Arc<Lease>| lease.notice_to_leave().is_some_and(|notice| notice.evict_at <= claim.due);
     let mut ids: Vec<_> =
         nodes.flat_map(|node| ledger.holders(node)).filter(in_the_way).map(|l| l.id).collect();
     ids.sort_unstable();
     ids.dedup();
     let whom = match ids.as_slice() {
+        [] if claim.kept.is_some() => return "it restarts in place".into(),
         [id] => ledger.label(*id),
         [_, _, ..] if ids.len() <= MOST_NAMED => {
             format!(

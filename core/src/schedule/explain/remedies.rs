@@ -1,7 +1,7 @@
 //! The setting or command that lifts each obstacle and each rejection.
 
 use crate::ledger::Ledger;
-use crate::model::{Lease, LeaseId, Name, Time};
+use crate::model::{Lease, LeaseId, Name, SpareOwner, Time};
 use crate::schedule::Obstacle;
 use crate::schedule::place::filter::{Rejection, Shortage};
 use crate::schedule::quota::caps::Ceiling;
@@ -14,6 +14,7 @@ pub fn for_obstacle(ledger: &Ledger, lease: &Lease, obstacle: &Obstacle) -> Vec<
         Obstacle::Spread => for_spread(lease),
         Obstacle::Reserved(name) => for_reservation(name),
         Obstacle::Excluded(_) => FOR_EXCLUSION.into(),
+        Obstacle::Spare(owner) => for_spare(owner),
         Obstacle::KeptCpus => FOR_KEPT_CPUS.into(),
         Obstacle::Share { key, .. } => format!("raise `users.{}.{key}`", lease.user),
         Obstacle::Throttle(_) => {
@@ -63,6 +64,7 @@ pub fn for_rejection(
         (Rejection::Spread, _) => for_spread(lease),
         (Rejection::Reserved(name), _) => for_reservation(name),
         (Rejection::Excluded, _) => FOR_EXCLUSION.into(),
+        (Rejection::Spare(owner), _) => for_spare(owner),
         (Rejection::KeptForGpus, _) => FOR_KEPT_CPUS.into(),
     };
     vec![remedy]
@@ -76,6 +78,14 @@ fn for_spread(lease: &Lease) -> String {
         true => format!("ask {} to submit without --spread", lease.user),
         false => format!("set `users.{}.spread = false`", lease.user),
     }
+}
+
+fn for_spare(owner: &SpareOwner) -> String {
+    let fewer = match owner {
+        SpareOwner::Job(_) => "recovery.max_spares".into(),
+        SpareOwner::Pool(name) => format!("spares.{name}.size"),
+    };
+    format!("raise `recovery.spare_grace`, which lends spares to more jobs, or lower `{fewer}`")
 }
 
 fn for_reservation(name: &Name) -> String {

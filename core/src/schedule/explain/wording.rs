@@ -37,6 +37,7 @@ pub fn rejection(
         Rejection::Reserved(name) => format!("in reservation {name}"),
         Rejection::Excluded => "it or jobs like it have just failed there".into(),
         Rejection::ReservedForJob(id) => format!("in the backfill reservation of {}", ledger.label(*id)),
+        Rejection::Spare(owner) => format!("a spare of {owner}"),
         Rejection::KeptForGpus => "its free CPUs or memory are kept for its free GPUs".into(),
     }
 }
@@ -64,6 +65,7 @@ pub fn shield(ledger: &Ledger, other: &Lease, right: Right, shield: Shield) -> S
         Right::Reserve => "borrows the reserve of this class",
         Right::Loan => "borrows the backfill reservation",
         Right::Defragment => "could move elsewhere",
+        Right::Spare => "borrows a spare",
         Right::Idle => "is idle",
     };
     format!("; {other_name} {basis}, but {protection}")

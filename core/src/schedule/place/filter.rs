@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use super::capacity::mended;
 use crate::ledger::NodeState;
-use crate::model::{GpuNeed, Lease, LeaseId, Mib, MilliCpus, Name, Resources, Shape, limits};
+use crate::model::{GpuNeed, Lease, LeaseId, Mib, MilliCpus, Name, Resources, Shape, SpareOwner, limits};
 use crate::schedule::backfill::reservation::Way;
 use crate::schedule::quota::reserved;
 use crate::schedule::{Candidate, Obstacle};
@@ -29,6 +29,7 @@ pub enum Rejection {
     Excluded,
     /// This pending job has a backfill reservation for the free resources.
     ReservedForJob(LeaseId),
+    Spare(SpareOwner),
     KeptForGpus,
 }
 
@@ -83,6 +84,7 @@ pub fn obstacle_on(candidate: &Candidate<'_>, state: &NodeState) -> Option<Obsta
         Rejection::Reserved(name) => Some(Obstacle::Reserved(name)),
         Rejection::Excluded => Some(Obstacle::Excluded(state.node.name.clone())),
         Rejection::ReservedForJob(id) => Some(Obstacle::ReservedForJob(id)),
+        Rejection::Spare(owner) => Some(Obstacle::Spare(owner)),
         Rejection::KeptForGpus => Some(Obstacle::KeptCpus),
     }
 }
@@ -143,7 +145,7 @@ fn excluded_gpus(candidate: &Candidate<'_>, state: &NodeState, free: &Resources)
     (!left.can_fit(&state.node, &candidate.shape)).then_some(Rejection::Excluded)
 }
 
-/// Backfill reservations, and the CPUs and memory that free GPUs need.
+/// Backfill reservations, spares, and the CPUs and memory that free GPUs need.
 fn resources_set_aside(candidate: &Candidate<'_>, state: &NodeState, free: &Resources) -> Option<Rejection> {
     if candidate.bounds(state, Way::OnLoan).fits(free) {
         return None;
@@ -151,7 +153,11 @@ fn resources_set_aside(candidate: &Candidate<'_>, state: &NodeState, free: &Reso
     let mut on_node =
         candidate.backfills.iter().filter(|backfill| backfill.slice_on(&state.node.name).is_some());
     let in_the_way = on_node.find(|backfill| backfill.way_for(candidate).is_none());
-    Some(in_the_way.map_or(Rejection::KeptForGpus, |backfill| Rejection::ReservedForJob(backfill.id)))
+    let spare = || candidate.barring_spare(state).map(|(owner, _)| Rejection::Spare(owner.clone()));
+    in_the_way
+        .map(|backfill| Rejection::ReservedForJob(backfill.id))
+        .or_else(spare)
+        .or(Some(Rejection::KeptForGpus))
 }
 
 /// What a node that is [`Rejection::Unsuitable`] or [`Rejection::Busy`] lacks.

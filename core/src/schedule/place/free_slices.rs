@@ -94,7 +94,7 @@ fn place_as(free: &Free, candidate: &Candidate<'_>) -> Result<Placement, Obstacl
     Ok(Placement { lenders: lenders.map(|backfill| backfill.id).collect(), slices })
 }
 
-fn usable_resources(candidate: &Candidate<'_>, state: &NodeState, way: Way) -> Option<Resources> {
+pub fn usable_resources(candidate: &Candidate<'_>, state: &NodeState, way: Way) -> Option<Resources> {
     filter::admits(candidate, state)
         .then(|| candidate.bounds(state, way).within(candidate.ledger.free(state, candidate.id())))
 }

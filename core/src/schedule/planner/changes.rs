@@ -19,7 +19,9 @@ impl Planner {
         self.tiers.refresh(&self.ledger);
         let mut kinds = smaller(&lease.request);
         kinds.extend([self.shorter(lease), self.higher_priorities(lease), self.other_queues(lease)]);
-        let lent_for = self.ledger.rules().reserves().filter_map(|(_, class)| class.lend_grace);
+        let of_spares = self.ledger.all_spares().next().map(|_| self.ledger.policy().recovery().spare_grace);
+        let lent_for =
+            self.ledger.rules().reserves().filter_map(|(_, class)| class.lend_grace).chain(of_spares);
         let with_grace =
             |grace| (format!("--grace {grace}"), Request { grace: Some(grace), ..(*lease.request).clone() });
         kinds.push(lent_for.filter(|&grace| grace < lease.grace).map(with_grace).collect());

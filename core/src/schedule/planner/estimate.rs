@@ -60,6 +60,7 @@ impl Planner {
     pub fn estimate(&mut self, id: LeaseId) -> Option<Span> {
         let (lease, now) = (self.pending_job(id)?, self.ledger.now());
         let start = match lease.any_claim() {
+            Some(_) if lease.missing_nodes() > 0 => return None,
             Some(claim) => claim.due,
             None => self.start_of(&lease)?,
         };

@@ -11,6 +11,7 @@ mod extension;
 mod health;
 mod pass;
 pub mod preview;
+mod recovery;
 mod reserve;
 pub mod standby;
 mod timers;
@@ -67,6 +68,9 @@ pub struct Planner {
     disabled_work_after: Option<LeaseId>,
     running: Running,
     failure_records: FailureRecords,
+    watches: recovery::hangs::Watches,
+    /// When the spares may next be reviewed.
+    spares_due: Time,
     mistakes: Vec<Violation>,
 }
 
@@ -158,6 +162,9 @@ impl Planner {
                 self.note_backfill_reservation(after);
             }
             self.watch_reservations(after);
+            if after.held().is_none() {
+                self.watches.remove(&after.id);
+            }
         }
         for name in &effects.nodes {
             self.touch(name);
@@ -211,6 +218,7 @@ impl Planner {
             | Command::ExcludeProgram { .. }
             | Command::Recovered
             | Command::Recall { .. } => true,
+            Command::SetSpares { .. } => self.pass.stage == Stage::Done,
             Command::Idle { .. } => effects.leases.iter().any(|(_, lease)| lease.is_idle()),
             Command::Join { .. } | Command::Open(_) => !effects.nodes.is_empty(),
             Command::Withdraw { .. } | Command::SetHealth { .. } | Command::Outside { .. } => {
@@ -240,6 +248,7 @@ impl Planner {
             | Command::Renew(_)
             | Command::Gather { .. }
             | Command::Checkpointed { .. }
+            | Command::Observe { .. }
             | Command::ForbidRestart(_)
             | Command::DropProgram(_)
             | Command::Heartbeat(_)

@@ -65,6 +65,8 @@ impl Planner {
         self.alarm.set(Time::NEVER);
         self.review_backfill_reservations();
         self.pass = Pass { stage: Stage::UnderWay, again: self.pass.again, ..Pass::default() };
+        self.restart_gangs();
+        self.review_spares();
         let mut lines = 0;
         for (lease, since) in self.pending_jobs.heads() {
             let place = self.order.place_of(&self.pending_jobs, &Candidate::of(&self.ledger, lease), since);
@@ -152,6 +154,9 @@ impl Planner {
         self.pass.has_granted = true;
         self.give_up_own_reservation(lease, &slices);
         self.decide(Command::Grant { lease, slices, origin });
+        if self.ledger.lease(lease).and_then(|it| it.job.as_ref()?.spec.spares).is_some() {
+            self.choose_spares(&crate::model::SpareOwner::Job(lease));
+        }
     }
 
     /// By how much the highest-priority of those whom ageing has put behind `place` is stronger.
@@ -171,8 +176,8 @@ impl Planner {
     /// Grants a pending job if it fits, or else claims room for it if it can have any.
     fn try_pending(&mut self, lease: &Arc<Lease>, place: QueuePosition) {
         self.spent += 1;
-        // A later batch cancels it.
-        if self.ledger.disabled(&lease.user).is_some() {
+        // A later batch cancels the first, and the second has had its turn at the start of the pass.
+        if self.ledger.disabled(&lease.user).is_some() || lease.kept().is_some() {
             return;
         }
         let found = caps::check_throttle(&self.ledger, lease)

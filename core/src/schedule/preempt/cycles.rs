@@ -42,7 +42,7 @@ pub fn guard(candidate: &Candidate<'_>, victim: &Lease, right: Right) -> Option<
         }
         Right::Priority => has_aged_past(candidate, victim).then_some(Guard::AgedPast),
         Right::Idle => candidate.lease?.job.as_ref()?.was_taken_as_idle().then_some(Guard::WasIdleItself),
-        Right::Loan | Right::Defragment | Right::Guarantee | Right::Reserve => None,
+        Right::Loan | Right::Defragment | Right::Guarantee | Right::Reserve | Right::Spare => None,
     }
 }
 

@@ -8,10 +8,10 @@ use std::cell::Cell;
 
 use super::{cycles, defragment};
 use crate::model::{AccountOwner, EffectivePriority, Lease, Right, Time};
-use crate::schedule::Candidate;
 use crate::schedule::place::pack::Free;
 use crate::schedule::quota::caps;
 use crate::schedule::quota::guarantee::{self, Owed};
+use crate::schedule::{Candidate, spares};
 
 /// Why a lease cannot be preempted, though the preemptor has a right against it.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -44,7 +44,8 @@ pub enum Ruling {
 type Rule = fn(&Preemptor<'_>, &Lease) -> bool;
 
 /// The first right that holds is the one that the victim is told of.
-const RIGHTS: [(Right, Rule); 6] = [
+const RIGHTS: [(Right, Rule); 7] = [
+    (Right::Spare, borrows_spare),
     (Right::Reserve, borrows_reserve),
     (Right::Defragment, can_move),
     (Right::Priority, has_lower_priority),
@@ -72,6 +73,15 @@ fn borrows_reserve(Preemptor { candidate, ground, .. }: &Preemptor<'_>, other: &
         && own_class().is_some_and(|(name, class)| {
             other.request.class.as_ref() != Some(name) && !candidate.ledger.withholds(other, name, class)
         })
+}
+
+fn borrows_spare(Preemptor { candidate, ground, .. }: &Preemptor<'_>, other: &Lease) -> bool {
+    let (ledger, gang) = (candidate.ledger, candidate.lease.filter(|_| candidate.is_replacing));
+    let Some(gang) = gang.filter(|_| matches!(ground, Ground::Usual)) else { return false };
+    let mut on_its_nodes = other.slices().iter().filter_map(|slice| ledger.spare_on(&slice.node));
+    on_its_nodes.any(|(owner, spare)| {
+        spares::serves(ledger, owner, gang) && spares::has_borrowed(ledger, other, spare)
+    })
 }
 
 fn can_move(preemptor: &Preemptor<'_>, other: &Lease) -> bool {
@@ -103,12 +113,12 @@ fn borrows_guarantee(preemptor: &Preemptor<'_>, other: &Lease) -> bool {
         && guarantee::reclaims(preemptor.candidate, preemptor.owed, other)
 }
 
-/// A claim can always be displaced, since its job has not started.
+/// A claim can always be displaced, since its job has not started. The nodes that a job keeps count as held.
 fn has_reached_max_preemptions(preemptor: &Preemptor<'_>, other: &Lease) -> bool {
-    !preemptor
-        .candidate
-        .ledger
-        .can_yield(&other.request, other.job.as_deref().filter(|_| other.held().is_some()))
+    !preemptor.candidate.ledger.can_yield(
+        &other.request,
+        other.job.as_deref().filter(|_| other.held().is_some() || other.kept().is_some()),
+    )
 }
 
 /// The ground on which room is sought.
@@ -176,7 +186,7 @@ impl<'a> Preemptor<'a> {
     }
 
     fn min_run_ends(&self, other: &Lease, right: Right) -> Time {
-        let grant = other.held().filter(|_| right != Right::Reserve);
+        let grant = other.held().filter(|_| !matches!(right, Right::Reserve | Right::Spare));
         grant.map_or(Time(0), |grant| grant.at + self.candidate.ledger.policy().sharing.min_run)
     }
 

@@ -7,7 +7,7 @@ use super::rules::{Ground, Preemptor, grounds};
 use super::victims::{Opening, earliest, opening, work_at_risk};
 use super::{cycles, defragment};
 use crate::ledger::{Ledger, WhatIf};
-use crate::model::{Claim, Lease, LeaseId, NodeName, Right, Time};
+use crate::model::{Claim, Lease, LeaseId, NodeName, Right, Slice, Time};
 use crate::schedule::index::tiers::TierIndex;
 use crate::schedule::place::pack::Free;
 use crate::schedule::quota::{caps, guarantee, reserved};
@@ -25,6 +25,14 @@ pub struct Plan {
     pub right: Option<Right>,
 }
 
+impl Plan {
+    /// For `slices` that are free now.
+    pub fn without_victims(slices: Vec<Slice>) -> Plan {
+        let claim = Claim { slices, due: Time(0), is_backfill_reservation: false, kept: None };
+        Plan { claim, victims: Vec::new(), displaced: Vec::new(), right: None }
+    }
+}
+
 type Openings<'a> = BTreeMap<NodeName, Opening<'a>>;
 
 /// A claim that will fit, or `None`: then nobody is disturbed.
@@ -39,6 +47,12 @@ pub fn plan(free: &Free, tiers: &TierIndex, candidate: &Candidate<'_>, alarm: &C
             attempt().or_else(|| preemptor.is_wary.get().then(attempt)?)
         })
     })
+}
+
+/// Like [`plan`], on the nodes that the request names. It also finds victims that the index of priorities lacks.
+pub fn plan_on_named_nodes(candidate: &Candidate<'_>, alarm: &Cell<Time>) -> Option<Plan> {
+    let preemptor = Preemptor::new(candidate, Ground::Usual, alarm);
+    plan_among(&preemptor, open_each(&preemptor, candidate.shape.named_nodes(), &[]), &[])
 }
 
 /// The lower-priority leases of its own queues that must go to keep those within their limits.
@@ -178,6 +192,7 @@ fn plan_among<'a>(preemptor: &Preemptor<'a>, mut openings: Openings<'a>, first: 
         slices: Vec::new(),
         due: graces.fold(ledger.now(), Time::max),
         is_backfill_reservation: false,
+        kept: None,
     };
     for node in &nodes {
         let (due, slice) = fit(node, WhatIf { victims: &victims, displaced: &displaced })?;

@@ -26,6 +26,8 @@ struct Kind {
     was_taken_as_idle: bool,
     /// The place that it avoids. Within a line, an older job is mostly let back there sooner.
     avoids: Option<(NodeName, Vec<GpuUuid>)>,
+    /// The nodes that are kept from it for its hangs and crashes.
+    suspects: Vec<NodeName>,
 }
 
 #[derive(Debug, Default)]
@@ -71,6 +73,12 @@ fn kind_of(lease: &Lease) -> Kind {
         is_attached: job.is_some_and(|job| job.spec.is_attached),
         preemptions: job.map_or(0, |job| job.preemptions),
         was_taken_as_idle: job.is_some_and(|job| job.was_taken_as_idle()),
+        suspects: job
+            .iter()
+            .flat_map(|job| &job.restarts)
+            .flat_map(|it| &it.avoided)
+            .map(|it| it.node.clone())
+            .collect(),
         avoids: job
             .and_then(|job| job.avoid.as_deref())
             .map(|Avoid { node, gpus, .. }| (node.clone(), gpus.clone())),

@@ -54,6 +54,8 @@ fn headline(notification: &Notification, quote: Quote) -> String {
         (News::Started, Some(size)) => format!("started, with {}", count(size, "job")),
         (News::Preempted, None) => "was preempted, and is queued again".into(),
         (News::Preempted, Some(_)) => "had its first job preempted".into(),
+        (News::Quiet(span), _) => format!("has made no progress for {span}, and may have hung"),
+        (News::Hung, _) => "hung, and starts again".into(),
         (News::Ended { outcome, exit_code, ran }, _) => {
             let ran = ran.map(|ran| format!(" after {}", Span::secs(ran.as_millis().div_ceil(1_000))));
             ending(*outcome, *exit_code) + &ran.unwrap_or_default()

@@ -1,5 +1,6 @@
 //! Passes verdicts on GPUs and nodes, and follows each to its end. `docs/health.md` has the rules.
 
+use crate::model::planted::Bug;
 use crate::model::{
     Cause, Command, Findings, GpuUuid, Health, HealthPolicy, Lease, Marks, Ppm, Remedy, Span, Symptom, Text,
     Time, Unit, Verdict, XidClass, limits,
@@ -72,9 +73,10 @@ impl Planner {
             boot: self.boot_of(unit),
             back_at: None,
             not_before: Time(0),
+            is_suspicion: None,
         };
         let relapses = if has_relapsed { health.relapses.saturating_add(1) } else { 0 };
-        Health { verdict: Some(verdict), relapses, came_back: None }
+        Health { verdict: Some(verdict), relapses, came_back: None, suspected: health.suspected }
     }
 
     /// Passes a verdict on a unit on which jobs fail, unless it has one. Returns whether the unit is out.
@@ -87,6 +89,19 @@ impl Planner {
             self.decide(Command::SetHealth { unit: unit.clone(), health, by: None });
         }
         self.ledger.marks(unit).and_then(Marks::in_force).is_some()
+    }
+
+    /// Keeps a unit out until it has passed its agent's diagnostic. A user can bring this about, so it happens once a day at most.
+    pub(crate) fn suspect(&mut self, unit: &Unit, why: &str) {
+        let (before, now) = (self.health_of(unit), self.ledger.now());
+        if before.verdict.is_none() && before.suspected.is_none_or(|then| now - then >= limits::RELAPSE) {
+            let remedy = if Bug::CondemnSuspect.is_planted() { Remedy::Operator } else { Remedy::Checks };
+            let verdict = self.sickened(unit, &before, why.into(), remedy).verdict;
+            let verdict =
+                verdict.map(|verdict| Verdict { is_out: true, is_suspicion: Some(true), ..verdict });
+            let health = Health { verdict, suspected: Some(now), ..before };
+            self.decide(Command::SetHealth { unit: unit.clone(), health, by: None });
+        }
     }
 
     /// Brings the verdict on `unit` up to what its agent has found. Returns whether it shows a symptom.
@@ -103,7 +118,8 @@ impl Planner {
             }
         };
         let now = self.ledger.now();
-        if health.verdict.take_if(|verdict| verdict.back_at.is_some_and(|time| time <= now)).is_some() {
+        let over = health.verdict.take_if(|verdict| verdict.back_at.is_some_and(|time| time <= now));
+        if over.is_some_and(|verdict| verdict.is_suspicion.is_none()) {
             health.came_back = Some(now);
         }
         // One that is well again is not taken out only because the cap now allows it.
@@ -153,8 +169,15 @@ impl Planner {
         let is_treated = findings.treated.iter().any(|(id, _)| *id == verdict.id);
         let has_passed = verdict.remedy == Remedy::Checks && (is_treated || verdict.back_at.is_some());
         match symptom {
-            Some(symptom) if symptom.remedy > verdict.remedy || has_passed => {
-                anew(Verdict { why: symptom.why.clone(), is_black_hole: false, ..verdict }, symptom.remedy)
+            Some(symptom)
+                if symptom.remedy > verdict.remedy || has_passed || verdict.is_suspicion.is_some() =>
+            {
+                let found =
+                    Verdict { why: symptom.why.clone(), is_black_hole: false, is_suspicion: None, ..verdict };
+                anew(found, symptom.remedy)
+            }
+            None if has_passed && verdict.is_suspicion.is_some() => {
+                Verdict { back_at: Some(self.ledger.now()), ..verdict }
             }
             None if has_passed && verdict.back_at.is_none() => {
                 let least = if verdict.is_black_hole { policy.black_hole_hold } else { policy.hold };
@@ -178,6 +201,9 @@ impl Planner {
     /// If a verdict keeps `unit` out of service, moves `lease` off it at no cost, and returns true.
     pub(crate) fn excuse(&mut self, lease: &Lease, unit: &Unit) -> bool {
         let Some(verdict) = self.ledger.marks(unit).and_then(Marks::in_force) else { return false };
+        if verdict.is_suspicion.is_some() {
+            return false;
+        }
         let cause =
             Cause::Fault(format!("{} is sick: {}", self.ledger.name_of(unit), verdict.why).as_str().into());
         if lease.job.as_ref().map_or(lease.is_running(), |job| job.progress.fault.is_none()) {

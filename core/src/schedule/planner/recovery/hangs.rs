@@ -1,0 +1,186 @@
+//! Judges from all its nodes' reports whether a job has hung, has gone quiet, or has a slow node.
+//!
+//! A job makes progress as long as any of its nodes does, since often only one rank prints. Every report has the
+//! whole state of its node, so none of this is replicated, and a new leader knows it again within one round of reports.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use crate::model::planted::Bug;
+use crate::model::{
+    Activity, Cause, Command, Diagnosis, FencingToken, Lease, LeaseId, NodeName, Observation, Part, SlowNode,
+    Span, Time,
+};
+use crate::schedule::Planner;
+
+/// How often all of a job's nodes are compared though none has changed its state.
+const REVIEW: Span = Span::secs(2);
+/// A node is named once its steps take this many percent of the usual time, and until they are below the second figure.
+const SLOW_PERCENT: (u64, u64) = (125, 110);
+/// A smaller difference is noise.
+const LEAST_SLOWNESS: Span = Span::millis(5);
+
+pub type Watches = BTreeMap<LeaseId, Watch>;
+
+#[derive(Default)]
+pub struct Watch {
+    token: FencingToken,
+    nodes: BTreeMap<NodeName, Seen>,
+    reviewed: Time,
+}
+
+/// The latest word of one node.
+struct Seen {
+    age: Span,
+    state: NodeState,
+    last_progress: Time,
+    typical_step: Option<Span>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+struct NodeState {
+    has_steps: bool,
+    is_quiet: bool,
+    is_stalled: bool,
+    is_saving: bool,
+}
+
+impl Planner {
+    /// Takes in what a node says of an attempt, before any ending that comes with it.
+    pub fn follow_activity(&mut self, part: &Part, activity: &Activity, has_ended: bool) {
+        let Some(lease) = self.watched(part.lease) else { return };
+        let (Some(job), Some(grant)) = (&lease.job, lease.held()) else { return };
+        let observed = job.observed();
+        let mut news = Vec::new();
+        if let Some(steps) = activity.steps {
+            if observed.is_none_or(|it| it.startup.is_none()) {
+                news.push(Observation::Startup(steps.startup));
+            }
+            let longest_pause = steps.pace.longest_pause;
+            let is_more = Some(steps.last) > observed.and_then(|it| it.step)
+                || job.restarts.as_ref().is_some_and(|it| longest_pause > it.longest_pause);
+            news.extend(
+                (has_ended && is_more).then_some(Observation::Steps { last: steps.last, longest_pause }),
+            );
+        }
+        let is_known = observed.is_some_and(|it| it.evidence.contains_key(&part.node));
+        if awaits_diagnosis(&lease) && !activity.evidence.is_empty() && !is_known {
+            news.push(Observation::Evidence(part.node.clone(), activity.evidence.clone()));
+        }
+        if !has_ended && lease.is_running() && self.take_in(part, grant.token, activity) {
+            news.extend(self.review(&lease));
+        }
+        // While this copy lasts, each change of the job would clone all its slices.
+        drop(lease);
+        news.into_iter().for_each(|observation| self.observe(part.lease, observation));
+    }
+
+    /// Just before the ending of `part` is recorded.
+    pub fn diagnose_if_last(&mut self, part: &Part) {
+        let Some(lease) = self.watched(part.lease).filter(|lease| awaits_diagnosis(lease)) else { return };
+        let Some(job) = lease.job.as_ref().filter(|job| job.progress.gone.len() + 1 == lease.slices().len())
+        else {
+            return;
+        };
+        let diagnosis = Diagnosis::of(job.observed().map_or(&BTreeMap::new(), |it| &it.evidence));
+        let suspect = diagnosis.node.clone();
+        self.observe(lease.id, Observation::Diagnosis(diagnosis));
+        suspect.iter().for_each(|node| self.blame(&lease, node));
+    }
+
+    fn watched(&self, id: LeaseId) -> Option<Arc<Lease>> {
+        self.ledger.lease(id).filter(|lease| lease.is_watched() && self.ledger.watches_jobs()).cloned()
+    }
+
+    pub(super) fn observe(&mut self, lease: LeaseId, observation: Observation) {
+        self.decide(Command::Observe { lease, observation: Box::new(observation) });
+    }
+
+    /// Returns whether the job's nodes are to be compared now.
+    fn take_in(&mut self, part: &Part, token: FencingToken, activity: &Activity) -> bool {
+        let (now, quiet_after) = (self.ledger.now(), self.ledger.policy().recovery().quiet_after);
+        let watch = self.watches.entry(part.lease).or_default();
+        if watch.token != token {
+            *watch = Watch { token, ..Watch::default() };
+        }
+        let before = watch.nodes.get(&part.node);
+        if before.is_some_and(|later| later.age > activity.age) {
+            return false;
+        }
+        let state = NodeState {
+            has_steps: activity.steps.is_some(),
+            is_quiet: quiet_after.0 > 0 && activity.quiet >= quiet_after,
+            is_stalled: activity.is_stalled,
+            is_saving: activity.is_saving,
+        };
+        let is_due = before.is_none_or(|before| before.state != state) || now >= watch.reviewed + REVIEW;
+        let last_progress = Time(now.0.saturating_sub(activity.quiet.0));
+        let typical_step = activity.steps.and_then(|steps| steps.typical);
+        watch.nodes.insert(part.node.clone(), Seen { age: activity.age, state, last_progress, typical_step });
+        if is_due {
+            watch.reviewed = now;
+        }
+        is_due
+    }
+
+    fn review(&self, lease: &Lease) -> Vec<Observation> {
+        let (Some(job), Some(watch)) = (&lease.job, self.watches.get(&lease.id)) else { return Vec::new() };
+        if watch.nodes.len() + job.progress.gone.len() < lease.slices().len() {
+            return Vec::new();
+        }
+        let at_work = lease.slices().iter().map(|it| &it.node).filter(|it| !job.progress.gone.contains(*it));
+        let Some(all) = at_work.map(|node| watch.nodes.get_key_value(node)).collect::<Option<Vec<_>>>()
+        else {
+            return Vec::new();
+        };
+        let has_steps = all.iter().any(|(_, seen)| seen.state.has_steps);
+        let counted = || all.iter().map(|(_, seen)| seen).filter(|seen| seen.state.has_steps == has_steps);
+        let is_saving = all.iter().any(|(_, seen)| seen.state.is_saving);
+        let quiet = self.ledger.now() - counted().map(|seen| seen.last_progress).max().unwrap_or(Time::NEVER);
+        // What a silent node said last may be out of date, and the job's TTL deals with such a node.
+        let is_in_touch = |(node, _): &(&NodeName, _)| {
+            self.ledger.node(node).and_then(|it| it.session.as_ref()).is_some_and(|it| !it.is_silent)
+        };
+        let has_stalled = match Bug::HangOnOneNode.is_planted() {
+            true => counted().any(|seen| seen.state.is_stalled),
+            false => counted().all(|seen| seen.state.is_stalled),
+        };
+        if job.spec.stall.is_some() && has_stalled && !is_saving && all.iter().all(is_in_touch) {
+            return vec![Observation::Hung(quiet)];
+        }
+
+        let observed = job.observed();
+        let is_quiet = !is_saving && counted().all(|seen| seen.state.is_quiet);
+        let was_quiet = observed.is_some_and(|it| it.quiet_since_unix_ms.is_some());
+        let named = observed.and_then(|it| it.slow_node.as_ref()).map(|slow| &slow.node);
+        let slow_node = slowest(&all, named);
+        let is_news = slow_node.as_ref().map(|slow| &slow.node) != named;
+        let flag = (is_quiet != was_quiet).then(|| Observation::Quiet(is_quiet.then_some(quiet)));
+        flag.into_iter().chain(is_news.then_some(Observation::Slow(slow_node))).collect()
+    }
+}
+
+fn awaits_diagnosis(lease: &Lease) -> bool {
+    let has_hung = lease.notice().is_some_and(|notice| matches!(notice.cause, Cause::Hung(_)));
+    has_hung
+        && lease
+            .job
+            .as_ref()
+            .zip(lease.held())
+            .is_some_and(|(job, it)| job.diagnosis_of(it.attempt).is_none())
+}
+
+/// The node whose steps take much longer than those of the others. One that is `named` already stays so if it is still slow.
+fn slowest(all: &[(&NodeName, &Seen)], named: Option<&NodeName>) -> Option<SlowNode> {
+    let mut steps: Vec<_> = all.iter().filter_map(|(node, seen)| Some((seen.typical_step?, *node))).collect();
+    steps.sort();
+    let usual_step = steps.get(steps.len().checked_sub(2)? / 2)?.0;
+    let is_beyond = |step: Span, percent: u64| {
+        step.0.saturating_mul(100) >= usual_step.0.saturating_mul(percent)
+            && step.0.saturating_sub(usual_step.0) >= LEAST_SLOWNESS.0
+    };
+    let still_slow =
+        steps.iter().find(|(step, node)| Some(*node) == named && is_beyond(*step, SLOW_PERCENT.1));
+    let (step, node) = still_slow.or(steps.last().filter(|(step, _)| is_beyond(*step, SLOW_PERCENT.0)))?;
+    Some(SlowNode { node: (*node).clone(), step: *step, usual_step })
+}

@@ -1,0 +1,206 @@
+//! Chooses the spare nodes of jobs and pools.
+//!
+//! On a busy fleet no whole node is free, so a spare may still have other work on it. It then gets no more but what
+//! borrows it, and it is ready once that work has ended. Until then it moves to any node that will be ready sooner.
+
+use std::collections::BTreeSet;
+
+use super::restart::{neighbourhoods, only_model};
+use crate::ledger::{Ledger, NodeState};
+use crate::model::{
+    Command, GpuNeed, Lease, Node, NodeName, Ppm, Resources, Shape, Slice, Span, Spare, SpareOwner,
+    SparePool, Time,
+};
+use crate::schedule::place::filter;
+use crate::schedule::quota::{caps, reserved};
+use crate::schedule::{Candidate, Planner, spares};
+
+/// The least time between two reviews, each of which may look at the whole fleet.
+const REVIEW: Span = Span::secs(1);
+/// Idle spares are charged at least this often.
+const CHARGE: Span = Span::secs(600);
+
+/// When a spare will be ready at the latest, and the GPUs of the jobs that must end before that.
+type Wait = (Time, Ppm);
+
+/// What one owner wants of each node.
+trait Wish {
+    fn count(&self) -> usize;
+    /// What a spare on this node would be, or `None` if the node will not do.
+    fn shape_on(&self, state: &NodeState) -> Option<Shape>;
+    /// Less is better.
+    fn distance(&self, _: &Node) -> usize {
+        0
+    }
+}
+
+struct OfPool<'a>(&'a Ledger, &'a SparePool);
+
+struct OfJob<'a> {
+    candidate: Candidate<'a>,
+    count: usize,
+    shape: Shape,
+    own: BTreeSet<&'a NodeName>,
+    neighbourhoods: Vec<Option<BTreeSet<NodeName>>>,
+}
+
+impl Wish for OfPool<'_> {
+    fn count(&self) -> usize {
+        self.1.size as usize
+    }
+
+    fn shape_on(&self, state: &NodeState) -> Option<Shape> {
+        let (OfPool(ledger, pool), node) = (self, &state.node);
+        let queue = pool.queue.as_ref().and_then(|name| ledger.rules().queue(name));
+        let is_listed =
+            if pool.nodes.is_empty() { !node.gpus.is_empty() } else { node.is_among(&pool.nodes) };
+        let is_suitable = is_listed
+            && node.host.is_some()
+            && queue.is_none_or(|queue| ledger.rules().queue_barring(queue, node).is_none())
+            && !reserved::pending(ledger).any(|(_, it, starts_in)| starts_in.0 == 0 && it.covers(node));
+        let gpus = if node.gpus.is_empty() { GpuNeed::None } else { GpuNeed::Whole(node.gpus.len() as u32) };
+        is_suitable.then(|| Shape {
+            nodes: 1,
+            gpus,
+            cpus: node.cpus,
+            memory: node.memory,
+            ..Shape::default()
+        })
+    }
+}
+
+impl Wish for OfJob<'_> {
+    fn count(&self) -> usize {
+        self.count
+    }
+
+    fn shape_on(&self, state: &NodeState) -> Option<Shape> {
+        let is_suitable = !self.own.contains(&state.node.name)
+            && self.distance(&state.node) < self.neighbourhoods.len()
+            && filter::admits(&self.candidate, state)
+            && self.candidate.excluded_slots(&state.node).is_empty();
+        is_suitable.then(|| self.shape.clone())
+    }
+
+    fn distance(&self, node: &Node) -> usize {
+        let is_outside =
+            |nodes: &&Option<BTreeSet<_>>| nodes.as_ref().is_some_and(|it| !it.contains(&node.name));
+        self.neighbourhoods.iter().take_while(is_outside).count()
+    }
+}
+
+/// What `owner` could have as a spare on the node, and how long it would wait for that.
+fn prospect(
+    ledger: &Ledger,
+    owner: &SpareOwner,
+    wish: &dyn Wish,
+    state: &NodeState,
+) -> Option<(Wait, Spare)> {
+    let (node, present) = (&state.node, ledger.spare_on(&state.node.name));
+    let is_spoken_for = match present {
+        Some((other, _)) => other != owner,
+        None => state.has_backfill_reservations() || ledger.claimants(state).next().is_some(),
+    };
+    let shape = wish.shape_on(state).filter(|_| state.is_open() && !is_spoken_for)?;
+    let present = present.map(|(_, spare)| spare);
+    let room = spares::recallable(ledger, state, present);
+    let since = present.map_or(ledger.now(), |spare| spare.since);
+    let own =
+        present.map(|spare| &spare.slice).filter(|it| it.satisfies(node, &shape) && it.can_run(node, &shape));
+    if let Some(slice) =
+        own.filter(|slice| room.holds(node, slice)).cloned().or_else(|| room.fit(node, &shape))
+    {
+        return Some((Wait::default(), Spare { slice, since }));
+    }
+    let slice = own.cloned().or_else(|| Resources::of(node).fit(node, &shape))?;
+    let staying = || spares::staying(ledger, state, present);
+    let gpus = staying().map(|holder| Slice::total_gpus(holder.slices()).0.max(1)).sum();
+    let ready = staying().map(Lease::ends_by).max()?;
+    Some(((ready, Ppm(gpus)), Spare { slice, since }))
+}
+
+impl Planner {
+    /// At the start of a pass, so that a node which comes back from repair takes the place of a spare that was used.
+    pub(crate) fn review_spares(&mut self) {
+        let (ledger, now) = (&self.ledger, self.ledger.now());
+        let pools = ledger.policy().recovery().pools.keys().cloned().map(SpareOwner::Pool);
+        let present = ledger.all_spares().map(|(owner, _)| owner.clone());
+        let owners: BTreeSet<_> =
+            ledger.wanting_spares().map(SpareOwner::Job).chain(pools).chain(present).collect();
+        if owners.is_empty() {
+            return;
+        }
+        if now >= self.spares_due {
+            // A large fleet with many owners is reviewed less often, so that this takes little of the leader's time.
+            let spent = self.spent;
+            owners.iter().for_each(|owner| self.choose_spares(owner));
+            self.spares_due = now + REVIEW.max(Span::millis((self.spent - spent) as u64));
+            self.alarm.set(self.alarm.get().min(now + CHARGE));
+        } else {
+            self.alarm.set(self.alarm.get().min(self.spares_due));
+        }
+    }
+
+    pub(crate) fn choose_spares(&mut self, owner: &SpareOwner) {
+        self.free.refresh(&self.ledger);
+        let ledger = &self.ledger;
+        let (chosen, looked_at) = match owner {
+            SpareOwner::Pool(name) => match ledger.policy().recovery().pools.get(name) {
+                Some(pool) => choose(ledger, owner, &OfPool(ledger, pool)),
+                None => (Vec::new(), 0),
+            },
+            SpareOwner::Job(id) => {
+                let Some(wish) = ledger.lease(*id).and_then(|gang| self.wish_of(gang)) else { return };
+                choose(ledger, owner, &wish)
+            }
+        };
+        self.spent += 1 + looked_at / 16;
+        let charged =
+            ledger.all_spares().find(|(other, _)| *other == owner).map(|(_, spares)| spares.charged);
+        if chosen != ledger.spares_of(owner) || charged.is_some_and(|time| ledger.now() >= time + CHARGE) {
+            self.decide(Command::SetSpares { owner: owner.clone(), spares: chosen });
+        }
+    }
+
+    fn wish_of<'a>(&'a self, gang: &'a Lease) -> Option<OfJob<'a>> {
+        let (ledger, own) = (&self.ledger, gang.slices());
+        let asked = gang.job.as_ref()?.spec.spares?;
+        let most = asked.min(ledger.policy().recovery().most_spares(gang.request.shape.nodes));
+        let candidate = Candidate::of(ledger, gang);
+        // Spares count against the quotas as further nodes would.
+        let is_within_quotas = |count: &u32| {
+            let mut gpus = ledger.gpus_in(own);
+            gpus.shift_all(&ledger.gpus_in(&own[..own.len().min(*count as usize)]), 1);
+            caps::check(&candidate, &gpus).is_ok()
+        };
+        let count = std::iter::successors(Some(most), |&count| (count > 1).then_some(count / 2))
+            .find(is_within_quotas);
+        let models =
+            only_model(ledger, own).map_or_else(|| gang.request.shape.models.clone(), |model| vec![model]);
+        Some(OfJob {
+            count: count.unwrap_or(0) as usize,
+            shape: Shape { models, ..gang.request.shape.clone() },
+            own: own.iter().map(|slice| &slice.node).collect(),
+            neighbourhoods: neighbourhoods(self, gang, own),
+            candidate,
+        })
+    }
+}
+
+/// The best spares in the order of their nodes' names, and how many nodes were looked at.
+fn choose(ledger: &Ledger, owner: &SpareOwner, wish: &dyn Wish) -> (Vec<Spare>, usize) {
+    let rate = |state: &NodeState| {
+        let (wait, spare) = prospect(ledger, owner, wish, state)?;
+        Some(((wait, ledger.spare_on(&state.node.name).is_none(), wish.distance(&state.node)), spare))
+    };
+    let present = ledger.spares_of(owner).iter().filter_map(|spare| ledger.node(&spare.slice.node));
+    let mut rated: Vec<_> = present.filter_map(rate).collect();
+    let mut looked_at = rated.len();
+    if rated.iter().filter(|((wait, ..), _)| *wait == Wait::default()).count() < wish.count() {
+        (rated, looked_at) = (ledger.nodes("").filter_map(rate).collect(), ledger.node_count());
+    }
+    rated.sort_by_key(|(rating, _)| *rating);
+    let mut chosen: Vec<_> = rated.into_iter().take(wish.count()).map(|(_, spare)| spare).collect();
+    chosen.sort_by(|a, b| a.slice.node.cmp(&b.slice.node));
+    (chosen, looked_at)
+}
