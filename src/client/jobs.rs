@@ -18,6 +18,13 @@ impl SubmitJobRequest {
     }
 }
 
+impl api::Stall {
+    /// As `--stall DURATION`. The default value is `--stall auto`.
+    pub fn after(limit: std::time::Duration) -> api::Stall {
+        api::Stall { limit_ms: Some(limit.as_millis().try_into().unwrap_or(u64::MAX)), start_ms: None }
+    }
+}
+
 impl ResumeRequest {
     /// For one job, which asks for what it did before. Every field can also be set directly.
     pub fn new(id: u64) -> ResumeRequest {

@@ -10,6 +10,7 @@ mod models;
 pub mod moments;
 mod nodes;
 mod policy;
+mod recovery;
 mod requests;
 mod table;
 mod text;
@@ -30,6 +31,7 @@ pub use nodes::{
     stand_in_uuid,
 };
 pub use policy::{date, instant, parse_policy, policy_json, policy_settings, policy_text};
+pub use recovery::RecoveryFlags;
 pub use requests::parse_requests;
 pub use text::{Source, decode};
 pub use traces::{Faults, parse_faults, parse_trace, wall_time};

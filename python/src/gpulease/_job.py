@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from . import _containers, _inherited
-from ._amounts import bad, millis, whole
+from ._amounts import Duration, bad, millis, whole
 from ._config import StrPath
 from ._records import Lease, id_of
 from ._request import Request, flag, given, keyed_request, text, texts
@@ -30,6 +30,9 @@ class JobOptions(Request, total=False):
     hold: bool
     first_node_only: bool
     retries: int | None
+    stall: Duration | None
+    stall_start: Duration | None
+    spares: int | None
     no_requeue: bool
     exclusive: bool
     warn: str | None
@@ -93,6 +96,17 @@ def _warning(warn: object) -> dict[str, object]:
     if not at:
         raise bad("warn", warn, 'is not a signal and a time; write it like "USR1@5m"')
     return {"signal": int(signal_from(name)), "lead_ms": millis("warn", lead)}
+
+
+def _stall(options: Mapping[str, Any]) -> dict[str, int] | None:
+    if "stall" not in options:
+        if "stall_start" in options:
+            raise bad("stall_start", options["stall_start"], "needs stall; without that, no job is stopped as hung")
+        return None
+    limit = options["stall"]
+    is_learned = isinstance(limit, str) and limit.strip().lower() == "auto"
+    stall = {} if is_learned else {"limit_ms": millis("stall", limit)}
+    return stall | ({"start_ms": millis("stall_start", options["stall_start"])} if "stall_start" in options else {})
 
 
 def _array(array: object) -> dict[str, object]:
@@ -199,6 +213,8 @@ def submit_call(command: Sequence[StrPath], options: Mapping[str, Any], config: 
         "begin_unix_ms": begin_unix_ms(options["begin"]) if "begin" in options else None,
         "hold": flag("hold", options.get("hold", False)) or None,
         "retries": whole("retries", options["retries"]) if "retries" in options else None,
+        "stall": _stall(options),
+        "spares": whole("spares", options["spares"]) if "spares" in options else None,
         "continuations": _continuations(options["on_timeout"]) if "on_timeout" in options else None,
         "on_lost": on_lost and f"ON_LOST_{on_lost.upper()}",
         "run_as": text("user", options["user"]) if "user" in options else None,

@@ -15,7 +15,9 @@ use crate::cli::args::Global;
 use crate::cli::failure::Failure;
 use crate::cli::{output, request, signals};
 use crate::client::Client;
-use crate::input::{After, amounts, parse_array, parse_begin, parse_mount, parse_on_timeout, parse_warning};
+use crate::input::{
+    After, RecoveryFlags, parse_array, parse_begin, parse_mount, parse_on_timeout, parse_warning,
+};
 use crate::model::{Caller, Invalid, limits};
 use crate::process::inherited;
 use crate::shim::account::Account;
@@ -39,9 +41,8 @@ pub struct Args {
     /// Keep it paused until `gpulease resume`
     #[arg(long)]
     hold: bool,
-    /// Requeue it this often if it fails [default: 0, or 1 on several nodes]
-    #[arg(long, value_name = "N", allow_hyphen_values = true)]
-    retries: Option<String>,
+    #[command(flatten)]
+    recovery: RecoveryFlags,
     /// What happens at its time limit. end: it times out. requeue, or requeue:N: it gets its signal and its grace, and goes
     /// on as a new attempt, 10 or N times at most [default: end]
     #[arg(long, value_name = "WHAT", value_parser = parse_on_timeout)]
@@ -178,13 +179,14 @@ impl Args {
         array: Option<&str>,
     ) -> Result<Draft, Failure> {
         let mut draft = self.unchecked_draft(request, program, array)?;
+        self.recovery.apply(&mut draft.call)?;
         let inherited = if self.inherits_variables() { inherited::variables() } else { Vec::new() };
         draft.call.environment.get_or_insert_default().variables =
             [inherited, self.given_variables(global)?].concat();
         self.finish(draft)
     }
 
-    /// What the flags say, but for the job's variables.
+    /// What the flags say, but for the job's variables, its stall and its spares.
     fn unchecked_draft(
         &self,
         request: &request::Args,
@@ -211,7 +213,6 @@ impl Args {
             after.needs_one = one.needs_one;
             after.all.extend(one.all);
         }
-        let retries = |text| amounts::whole_within(0, limits::RETRIES)("retries", text);
         let on_lost = |word: &str| api::OnLost::from_str_name(&format!("ON_LOST_{}", word.to_uppercase()));
         let (array, array_throttle) = array.map(parse_array).transpose()?.unwrap_or_default();
         let begin = self.begin.as_deref().map(|text| parse_begin("begin", text, &jiff::ZonedDateTime::now()));
@@ -243,7 +244,9 @@ impl Args {
             array_throttle,
             after: Vec::new(),
             after_any_one: after.needs_one,
-            retries: self.retries.as_deref().map(retries).transpose()?,
+            retries: self.recovery.retries()?,
+            stall: None,
+            spares: 0,
             no_requeue: self.no_requeue,
             on_lost: self.on_lost.as_deref().and_then(on_lost).unwrap_or_default().into(),
             continuations: self.on_timeout.unwrap_or(0),

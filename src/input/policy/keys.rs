@@ -22,6 +22,7 @@ pub struct File {
     devices: api::DevicePolicy,
     health: api::HealthPolicy,
     history: api::Retention,
+    recovery: api::RecoveryPolicy,
     allowance: api::Allowance,
     users: Named<User>,
 }
@@ -74,10 +75,15 @@ pub fn file(zone: &TimeZone) -> Vec<Key<File>> {
         "classes" => sharing.classes: named("class", class_name, table(class())),
         "windows" => sharing.windows: named("window", exact_name, table(window())),
         "reservations" => sharing.reservations: named("reservation", exact_name, table(reservation(zone))),
+        "spares" => recovery.pools: named("pool", exact_name, table(spare_pool())),
         "gpus" => devices.rules: array_of(table(gpu_rule())),
     };
-    let sections =
-        [Key::section("idle", idle()), Key::section("health", health()), Key::section("history", history())];
+    let sections = [
+        Key::section("idle", idle()),
+        Key::section("health", health()),
+        Key::section("recovery", recovery()),
+        Key::section("history", history()),
+    ];
     settings.into_iter().chain(allowance_keys!(File)).chain(tables).chain(sections).collect()
 }
 
@@ -180,6 +186,23 @@ fn health() -> Vec<Key<File>> {
     }
 }
 
+fn recovery() -> Vec<Key<File>> {
+    keys! { File:
+        "hold" => recovery.hold_ms: optional(duration()),
+        "quiet_after" => recovery.quiet_after_ms: optional(zero_if_none(duration())),
+        "spare_grace" => recovery.spare_grace_ms: optional(duration()),
+        "max_spares" => recovery.max_spares: optional(part()),
+    }
+}
+
+fn spare_pool() -> Vec<Key<api::SparePool>> {
+    keys! { api::SparePool:
+        "size" => size: optional(whole(1, limits::SPARES)),
+        "nodes" => nodes: unless_default(filter()),
+        "queue" => queue: optional(text()),
+    }
+}
+
 fn history() -> Vec<Key<File>> {
     keys! { File:
         "keep" => history.keep_ms: optional(duration()),
@@ -206,6 +229,7 @@ impl From<File> for api::Policy {
             devices: Some(api::DevicePolicy { health: if_set(file.health), ..file.devices }),
             allowance: if_set(file.allowance),
             history: if_set(file.history),
+            recovery: if_set(file.recovery),
             ..file.policy
         }
     }
@@ -222,6 +246,7 @@ impl From<api::Policy> for File {
             sharing: policy.sharing.take().unwrap_or_default(),
             health: devices.health.take().unwrap_or_default(),
             history: policy.history.unwrap_or_default(),
+            recovery: policy.recovery.take().unwrap_or_default(),
             allowance: policy.allowance.unwrap_or_default(),
             devices,
             policy,

@@ -17,7 +17,7 @@ pub fn of(ledger: Ledger, policy: Policy, unix_ms: u64, only_warnings: bool) -> 
     let kinds = [
         beyond_the_fleet(&ledger, sharing, unix_ms),
         unknown_models(&ledger, sharing),
-        unknown_nodes(&ledger, sharing, unix_ms),
+        unknown_nodes(&ledger, &policy, unix_ms),
         moved_jobs(&ledger, &policy),
         unmet_rules(&ledger, &policy.devices),
     ];
@@ -99,7 +99,7 @@ fn unknown_models(ledger: &Ledger, sharing: &Sharing) -> Vec<String> {
     unknown.map(|model| format!("the model {model} matches no GPU; `gpulease gpus` lists them")).collect()
 }
 
-fn unknown_nodes(ledger: &Ledger, sharing: &Sharing, unix_ms: u64) -> Vec<String> {
+fn unknown_nodes(ledger: &Ledger, policy: &Policy, unix_ms: u64) -> Vec<String> {
     let labels: BTreeSet<_> = ledger
         .nodes("")
         .flat_map(|state| &state.node.labels)
@@ -110,10 +110,14 @@ fn unknown_nodes(ledger: &Ledger, sharing: &Sharing, unix_ms: u64) -> Vec<String
             || ledger.node(entry).is_some()
             || entry.split_once('=').is_some_and(|it| labels.contains(&it))
     };
-    let entries =
-        still_to_end(sharing, unix_ms).flat_map(|(name, it)| it.nodes.iter().map(move |it| (name, it)));
-    let warning =
-        |(name, entry)| format!("{entry} in reservation {name} matches no node; `gpulease nodes` lists them");
+    let reserved =
+        still_to_end(&policy.sharing, unix_ms).map(|(name, it)| (("reservation", name), &it.nodes));
+    let spare =
+        policy.recovery().pools.iter().map(|(name, pool)| (("the pool of spares", name), &pool.nodes));
+    let entries = reserved.chain(spare).flat_map(|(list, nodes)| nodes.iter().map(move |it| (list, it)));
+    let warning = |((noun, name), entry)| {
+        format!("{entry} in {noun} {name} matches no node; `gpulease nodes` lists them")
+    };
     entries.filter(|(_, entry)| !is_known(entry)).map(warning).collect()
 }
 

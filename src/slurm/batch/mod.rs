@@ -2,12 +2,13 @@
 
 pub mod environment;
 mod files;
+mod own_lines;
 pub mod sbatch;
 
 use super::allocation::{Allocation, Error};
 use super::options::{Options, Rejection, Tool, script};
 use crate::client::Client;
-use crate::input::Source;
+use crate::input::{RecoveryFlags, Source};
 use crate::process::inherited;
 
 const NO_INTERPRETER: &str = "This does not look like a batch script.  The first\n\
@@ -16,6 +17,8 @@ const NO_INTERPRETER: &str = "This does not look like a batch script.  The first
 /// A script, with all that has been said of its job.
 pub struct Batch {
     pub options: Options,
+    /// From its `#GPULEASE` lines.
+    pub recovery: RecoveryFlags,
     source: Source,
     /// The script as it reaches the node. `source` has U+FFFD for each byte that is not UTF-8.
     bytes: Vec<u8>,
@@ -49,7 +52,7 @@ impl Batch {
             .find(|name| options.text(name).is_some_and(|it| it.contains(char::REPLACEMENT_CHARACTER)))
         {
             Some(name) => Err(Rejection::new(options.about(&[name], "this is not UTF-8; type it again"))),
-            None => Ok(Batch { options, source, bytes }),
+            None => Ok(Batch { options, recovery: own_lines::read(&source)?, source, bytes }),
         }
     }
 
@@ -59,6 +62,7 @@ impl Batch {
         let file_name = path.file_name().unwrap_or_default().to_string_lossy();
         let mut allocation = Allocation::plan(client, options, &file_name).await?;
         allocation.notes.extend(script::unread_lines(&self.source));
+        self.recovery.apply(&mut allocation.call).map_err(Rejection::new)?;
 
         let directory = std::path::absolute(options.text("chdir").unwrap_or(".")).map_err(|error| {
             Rejection::new(

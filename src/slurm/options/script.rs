@@ -7,7 +7,7 @@ use crate::input::Source;
 const MARKS: [&str; 2] = ["#SBATCH", "#SLURM"];
 
 /// `None` if a quote is not closed.
-fn words(text: &str) -> Option<Vec<String>> {
+pub fn words(text: &str) -> Option<Vec<String>> {
     let (mut words, mut word, mut quote, mut chars) = (Vec::new(), None::<String>, None, text.chars());
     while let Some(c) = chars.next() {
         match (c, quote) {
@@ -28,7 +28,7 @@ fn is_command(line: &str) -> bool {
 }
 
 /// The numbered lines before the first command.
-fn header(source: &Source) -> impl Iterator<Item = (u64, &str)> {
+pub fn header(source: &Source) -> impl Iterator<Item = (u64, &str)> {
     (1..).zip(source.text.lines()).take_while(|(_, line)| !is_command(line))
 }
 

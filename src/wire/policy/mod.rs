@@ -2,6 +2,7 @@
 
 mod devices;
 mod people;
+mod recovery;
 mod sharing;
 mod times;
 mod tree;
@@ -11,6 +12,7 @@ use prost::Message;
 
 use devices::{devices_from, devices_to};
 use people::{allowance_from, allowance_to, retention_from, retention_to};
+use recovery::{recovery_from, recovery_to};
 pub(super) use sharing::{hours, queue_to};
 use sharing::{sharing_from, sharing_to};
 pub use tree::{Promised, open_together};
@@ -67,6 +69,7 @@ pub fn policy_from(policy: &api::Policy) -> Result<Policy, Invalid> {
             return Err(Invalid::value("user", &user.user, "is listed twice"));
         }
     }
+    let sharing = policy.sharing.as_ref().map_or(Ok(defaults.sharing), |it| sharing_from(it, max_grace))?;
     let policy = Policy {
         default_grace,
         max_grace,
@@ -75,10 +78,10 @@ pub fn policy_from(policy: &api::Policy) -> Result<Policy, Invalid> {
         max_gpus: max_gpus(policy.max_gpus)?,
         spread: policy.spread,
         users,
-        sharing: policy.sharing.as_ref().map_or(Ok(defaults.sharing), |it| sharing_from(it, max_grace))?,
         devices: policy.devices.as_ref().map_or(Ok(defaults.devices), devices_from)?,
         allowance: allowance_from(policy.allowance)?,
-        recovery: None,
+        recovery: recovery_from(policy.recovery.as_ref(), &sharing)?,
+        sharing,
         retention: retention_from(policy.history)?,
         priority_over_others: policy.priority_over_others.then_some(true),
     };
@@ -107,6 +110,7 @@ pub fn policy_to(policy: &Policy) -> api::Policy {
         sharing: Some(sharing_to(&policy.sharing)),
         devices: Some(devices_to(&policy.devices)),
         allowance: policy.allowance.map(allowance_to),
+        recovery: Some(recovery_to(policy.recovery())),
         history: policy.retention.map(retention_to),
         priority_over_others: policy.priority_over_others == Some(true),
     }

@@ -66,6 +66,7 @@ impl Args {
     ) -> Result<(Draft, bool), Failure> {
         let mut batch =
             Batch::read(script.source, script.bytes, Options::default()).map_err(Failure::usage)?;
+        batch.recovery = self.recovery.clone().over(batch.recovery);
         let arguments = command[1..].to_vec();
         let mut draft =
             self.unchecked_draft(request, api::Program { command, ..Default::default() }, array)?;
@@ -127,7 +128,9 @@ impl Args {
             array_throttle: script.array_throttle,
             after: script.after,
             after_any_one: script.after_any_one || flags.after_any_one,
-            retries: flags.retries.or(script.retries),
+            retries: script.retries,
+            stall: script.stall,
+            spares: script.spares,
             no_requeue: flags.no_requeue || script.no_requeue,
             hold: flags.hold || script.hold,
             begin_unix_ms: flags.begin_unix_ms.or(script.begin_unix_ms),
