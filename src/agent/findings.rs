@@ -101,7 +101,10 @@ impl State {
     fn describe_node(&self) -> Option<api::Node> {
         let mut node = self.inventory.describe(&self.settings, &self.machine, &self.mps, &self.occupancy)?;
         if let Some(host) = &mut node.host {
-            host.gaps.extend(self.xids.gap().into_iter().chain(self.maintenance.gaps()));
+            let diagnostic = &self.check_runner.diagnostic;
+            host.can_diagnose = diagnostic.exists();
+            host.gaps
+                .extend(self.xids.gap().into_iter().chain(self.maintenance.gaps()).chain(diagnostic.gap()));
             host.gaps.truncate(MOST_GAPS);
         }
         Some(node)
@@ -110,8 +113,9 @@ impl State {
     fn gather_symptoms(&self) -> Vec<api::Symptom> {
         let blind = self.inventory.failure.iter().map(|why| symptom(None, Kind::Blind, why));
         let of_gpus = self.inventory.offered_gpus().flat_map(symptoms_of);
-        let others =
-            self.check_runner.checks.symptoms().into_iter().chain(self.check_runner.daemons.symptoms());
+        let runner = &self.check_runner;
+        let others = [runner.checks.symptoms(), runner.diagnostic.symptoms()].concat();
+        let others = others.into_iter().chain(runner.daemons.symptoms());
         let is_here =
             |it: &api::Symptom| it.gpu.as_ref().is_none_or(|uuid| self.inventory.offered(uuid).is_some());
         blind.chain(of_gpus).chain(others.filter(is_here)).take(limits::FINDINGS).collect()

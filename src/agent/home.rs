@@ -183,7 +183,7 @@ impl Home {
         }
         // In one step, so that a crash cannot leave an attempt that looks as if it had never run.
         let _never_started = fs::rename(self.paths.attempt(token), &log).or_else(|_| fs::create_dir(&log));
-        for name in [record::FILE, SOCKET] {
+        for name in [record::FILE, SOCKET, crate::shim::progress::ACTIVITY_FILE] {
             let _absent = fs::remove_file(log.join(name));
         }
         if let Some(launch) = launch.filter(|_| !log.join(LAUNCH).exists()) {

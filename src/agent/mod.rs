@@ -27,6 +27,7 @@ pub use home::IDENTITY;
 pub use jobs::variables::for_share;
 pub use machine::Machine;
 pub use maintenance::checks::{CheckSettings, Phase};
+pub use maintenance::diagnostic::DiagnosticSettings;
 pub use reconcile::run;
 
 use crate::device::mps;
@@ -68,6 +69,7 @@ pub struct Settings {
     /// `None` for the kernel's own, if there are real NVIDIA GPUs.
     pub kernel_log: Option<PathBuf>,
     pub checks: CheckSettings,
+    pub diagnostic: DiagnosticSettings,
     /// For a shell.
     pub reset_command: Option<String>,
     pub reboot_command: Option<String>,

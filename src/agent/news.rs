@@ -18,11 +18,13 @@ pub enum News {
     Symptoms,
     /// The attempt can start, or ends like this.
     Prepared(Box<api::Launch>, Result<Option<Daemon>, Ending>),
+    /// A watched attempt has stalled, saved or the like, and the leader is to hear of that at once.
+    Activity(FencingToken),
     /// None of its processes is left.
     Gone(FencingToken, Ending),
     /// And its GPUs are fit for the next job, or known not to be.
     Ended(FencingToken, Ending),
-    Treated(api::Treated),
+    Treated(Vec<api::Treated>),
     /// The reset for the treatment with this id has to wait.
     ResetBlocked(u64, Blocked),
     MigEnabled(String, Result<(), String>),

@@ -19,6 +19,7 @@ use super::jobs::output_ends::OutputEnds;
 use super::jobs::past::Recollection;
 use super::jobs::snapshots::Snapshots;
 use super::maintenance::checks::Checks;
+use super::maintenance::diagnostic::Diagnostic;
 use super::maintenance::remediation::{Maintenance, Means, boot_in};
 use super::news::{News, NewsSender};
 use super::readiness::{self, Readiness};
@@ -90,6 +91,7 @@ impl State {
             checks: Checks::new(settings.checks.clone(), &settings.name, dir, news.clone()).into(),
             daemons: Daemons::new(mps.clone(), machine.cgroup.clone(), dir, driver.clone(), news.clone())
                 .into(),
+            diagnostic: Diagnostic::new(&settings, dir, news.clone()).into(),
             driver,
         };
         let mut state = State {
@@ -130,6 +132,8 @@ impl State {
         tokio::spawn(state.check_runner.driver.clone().look_forever());
         tokio::spawn(state.check_runner.checks.clone().run_forever());
         tokio::spawn(state.check_runner.daemons.clone().tidy_forever());
+        let CheckRunner { diagnostic, checks, .. } = state.check_runner.clone();
+        tokio::spawn(diagnostic.retest_forever(checks, state.tenants.subscribe()));
         tokio::spawn(state.snapshots.clone().tidy_forever());
         tokio::spawn(readiness::watch_until_ready(state.settings.clone(), state.news.clone()));
         Ok(state)
@@ -138,6 +142,7 @@ impl State {
     pub fn take_in(&mut self, news: News) {
         match news {
             News::Prepared(launch, result) => return self.prepared(&launch, result),
+            News::Activity(token) => return self.note_activity(token),
             News::Gone(token, ending) => return self.gone(token, ending, true),
             News::Ended(token, ending) => return self.ended(token, ending),
             News::Saw(sight) => self.saw(sight),
@@ -150,9 +155,9 @@ impl State {
             }
             News::Symptoms => {}
             News::MigEnabled(uuid, result) => self.maintenance.note_enabled(uuid, result),
-            News::Treated(treated) => {
+            News::Treated(all) => {
                 self.drain_kernel_log();
-                self.maintenance.note_treated(treated);
+                all.into_iter().for_each(|treated| self.maintenance.note_treated(treated));
                 self.is_dirty = true;
             }
             News::ResetBlocked(id, blocked) => self.maintenance.note_blocked(id, blocked),
@@ -196,7 +201,7 @@ impl State {
             self.launches.retain(|token, _| wants.contains_key(token));
             for wanted in &wanted {
                 self.recognize(wanted, Some(wanted.token) <= backup_token, is_recovering);
-                self.follow_time_limit(wanted);
+                self.follow_causes(wanted);
                 if wanted.is_released {
                     self.release(wanted.token);
                 }
@@ -254,6 +259,7 @@ impl State {
             identity: attempt.identity().as_ref().map(wire::identity_to),
             is_killed: attempt.is_killed,
             xid: attempt.xid.map(|(code, _)| code),
+            activity: attempt.activity.borrow().clone(),
         });
         api::ReportRequest {
             node: self.settings.name.clone(),

@@ -20,8 +20,6 @@ const SHELLS: [&str; 9] = ["sh", "bash", "dash", "ash", "zsh", "ksh", "mksh", "b
 /// The names of torchrun's process. Before PyTorch 2.12, torchrun kills its workers 30 s after it has
 /// got a signal itself, whatever the grace. So it gets the signal only once its workers have saved.
 const IMPATIENT_LAUNCHERS: [&str; 2] = ["torchrun", "pt_elastic"];
-/// In the flags of `/proc/PID/stat`: it has run no program of its own since it was forked.
-const FORKED_ONLY: u32 = 0x40;
 
 pub struct SignalTargets {
     pub first: BTreeSet<Pid>,
@@ -41,7 +39,7 @@ fn is_impatient_launcher(pid: Pid) -> bool {
 }
 
 fn is_forked_only(pid: Pid) -> bool {
-    tree::has_flag(pid, FORKED_ONLY) == Some(true)
+    tree::has_flag(pid, tree::FORKED_ONLY) == Some(true)
 }
 
 impl SignalTargets {

@@ -7,6 +7,9 @@ use nix::unistd::Pid;
 use procfs::FromRead;
 use procfs::process::{Stat, Status};
 
+/// In the flags of `/proc/PID/stat`: it has run no program of its own since it was forked.
+pub const FORKED_ONLY: u32 = 0x40;
+
 pub fn every_pid() -> impl Iterator<Item = Pid> {
     let items = fs::read_dir("/proc").into_iter().flatten().flatten();
     items.filter_map(|item| Some(Pid::from_raw(item.file_name().to_str()?.parse().ok()?)))

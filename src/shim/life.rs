@@ -20,6 +20,7 @@ use super::log::Writer;
 use super::orders::Running;
 use super::output_file::Copier;
 use super::process::{Process, Streams};
+use super::progress::Progress;
 use super::record::{Blame, Ending, Record, boot_id};
 use super::watch::{Event, IDLE, LOOK, Watch, freezer};
 use super::{Desire, Footprint, Order, Plan, container, lock, mps, start, streams};
@@ -167,6 +168,11 @@ fn run(
         std::thread::spawn(move || container::await_pull(&job.plan.footprint));
     }
 
+    if job.progress.is_some() {
+        let job = job.clone();
+        std::thread::spawn(move || job.progress.iter().for_each(|progress| progress.follow(&job)));
+    }
+
     let files = job.plan.output.as_ref().or(job.plan.redirections.error.as_ref());
     let copier = files.and_then(|_| Copier::start(job.own.clone()).ok());
     let watch = Watch::keep(&job, &inbox, record);
@@ -177,7 +183,8 @@ fn run(
     // A runtime that failed before it made a container may fail to remove one for ever.
     let has_no_container = matches!(exit, Some(Exit::Code(_))) && !container::id_file(&footprint).exists();
     let mut remains = Remains { exit, ..Remains::default() };
-    if exit.is_some() && watch.cut_off.is_none() {
+    // The tools that gather evidence would pass for processes that the job has left.
+    if exit.is_some() && watch.cut_off.is_none() && watch.gathering.is_none() {
         let sessions: Vec<_> = execs.values().map(|exec| exec.pid.as_raw()).chain(stream_sessions).collect();
         let time_left = watch.runs_until().map_or(Duration::MAX, |fence| (fence - now()).into());
         remains.leftovers = Leftovers::find(&job, &sessions, leftovers::SETTLE.min(time_left));
@@ -194,6 +201,8 @@ fn run(
     clear(&footprint, children, !has_no_container, Vec::new, record);
     job.own.drain();
     copier.into_iter().for_each(|copier| copier.finish(slurms_last_words(&job.plan, &watch, &remains)));
+    watch.gathering.iter().for_each(|gathering| gathering.finish());
+    job.progress.iter().for_each(|progress| progress.finish(&job));
     job.steps.await_readers();
     remains.leftovers.note().iter().for_each(|note| job.own.note(note));
     if remains.was_out_of_memory {
@@ -244,6 +253,7 @@ fn begin(mut plan: Plan, children: &Arc<Children>, events: Sender<Event>) -> Res
     let entry = start::entry(&plan, &account, start::own_command(&plan), plan.terminal.is_some(), false);
     let entry = entry.map_err(|problem| Ending::new(Blame::Job, problem))?;
     let scratch_lock = start::prepare(&plan, &account).map_err(Ending::node_fault)?;
+    let progress = Progress::create(&plan, account.uid).map_err(Ending::node_fault)?;
     if plan.desire.fence.is_some_and(|fence| now().0 >= fence) {
         return Err(Ending::new(Blame::Loss, "was not started: its node could not reach the cluster"));
     }
@@ -267,6 +277,7 @@ fn begin(mut plan: Plan, children: &Arc<Children>, events: Sender<Event>) -> Res
         exec_oom_kills,
         streams: Default::default(),
         steps: Default::default(),
+        progress,
         _scratch_lock: scratch_lock,
     }))
 }

@@ -12,6 +12,7 @@ pub mod account;
 pub mod cgroup;
 pub mod container;
 pub mod enter;
+mod evidence;
 mod fork;
 pub mod fork_server;
 mod leftovers;
@@ -24,6 +25,7 @@ mod orders;
 pub mod output_file;
 pub mod pinning;
 mod process;
+pub mod progress;
 pub mod record;
 pub mod scratch;
 pub mod snapshot;
@@ -65,12 +67,10 @@ pub enum Order {
     Start(Box<Plan>),
     /// Removes what a shim that was killed has left.
     Sweep,
+    /// The shim of a watched attempt sends each [`progress::Update`] to the connection that has last brought one.
     Desire(Desire),
     /// These get a [`Reply`]. `process` is zero for the job's own command.
-    Errand {
-        process: u64,
-        errand: Errand,
-    },
+    Errand { process: u64, errand: Errand },
     /// The connection is from then on that stream's. See [`streams`].
     Stream(streams::Target),
 }
@@ -100,6 +100,9 @@ pub struct Desire {
     /// Its notice is for its time limit.
     #[serde(default)]
     pub is_timed_out: bool,
+    /// Its notice is for a hang, whose evidence is gathered first.
+    #[serde(default)]
+    pub is_hung: bool,
     /// The node was only held for steps, and the job's command has ended on another.
     #[serde(default)]
     pub is_released: bool,
@@ -192,6 +195,8 @@ pub struct Plan {
     pub freezes: bool,
     /// For all the processes of its account on this machine.
     pub account_processes: u64,
+    /// A `Monitoring` of the API, if its progress is to be followed.
+    pub monitoring: Option<Encoded>,
     pub desire: Desire,
 }
 
@@ -231,6 +236,11 @@ impl Footprint {
     /// Asked by the shim: all that are below it, or in the job's cgroup.
     fn processes(&self, tree: &tree::Tree) -> std::collections::BTreeSet<nix::unistd::Pid> {
         tree.below(nix::unistd::Pid::this()).into_iter().chain(self.cgroup.pids()).collect()
+    }
+
+    /// The same, with those of a Docker or Podman container.
+    fn all_processes(&self, tree: &tree::Tree) -> std::collections::BTreeSet<nix::unistd::Pid> {
+        self.processes(tree).into_iter().chain(self.in_container(tree)).collect()
     }
 
     fn is_apart(&self) -> bool {

@@ -15,6 +15,7 @@ use nix::unistd::Pid;
 use super::account::Account;
 use super::log::Writer;
 use super::process::{Process, Streams};
+use super::progress::Progress;
 use super::watch::Event;
 use super::{Errand, Order, Plan, Reply, Size, lock, start, steps, streams};
 use crate::model::frames::Stream;
@@ -45,6 +46,8 @@ pub struct Running {
     pub exec_oom_kills: Arc<AtomicU64>,
     pub streams: streams::Streams,
     pub steps: steps::Steps,
+    /// `None` if it is not watched.
+    pub progress: Option<Progress>,
     pub _scratch_lock: Option<std::fs::File>,
 }
 
@@ -63,7 +66,10 @@ impl Running {
                 Ok(Order::Errand { process, errand }) => self.run(process, errand),
                 Ok(Order::Stream(target)) => return self.serve_stream(target, replies),
                 Ok(Order::Desire(desire)) => {
-                    agent_presence.get_or_insert_with(|| self.steps.agent_presence());
+                    agent_presence.get_or_insert_with(|| {
+                        self.progress.iter().for_each(|progress| progress.report_to(replies));
+                        self.steps.agent_presence()
+                    });
                     let _over = self.events.send(Event::Desire(desire));
                     continue;
                 }

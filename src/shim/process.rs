@@ -42,6 +42,10 @@ pub struct Output {
     pub code: Option<u8>,
     pub touched: Instant,
     pub bytes_per_second: u64,
+    /// How much the command has written, without the shim's own notes.
+    pub stored_bytes: u64,
+    /// Its output waits for the reader that must miss nothing.
+    pub is_held_back: bool,
 }
 
 struct Input {
@@ -109,6 +113,8 @@ impl Process {
             code: None,
             touched: Instant::now(),
             bytes_per_second: OUTPUT_BYTES_PER_SECOND,
+            stored_bytes: 0,
+            is_held_back: false,
         });
         let input = Mutex::new(Input { file: input, taken: 0 });
         let process = Arc::new(Process { pid, line, output, changed: Condvar::new(), input, terminal });
@@ -183,7 +189,11 @@ impl Process {
         let is_needed = |output: &Output| {
             output.log.would_drop_to().zip(output.acknowledged).is_some_and(|(to, seen)| seen < to)
         };
-        let mut output = self.wait_while(Duration::MAX, |output| is_needed(output) && !output.has_exited);
+        let mut output = self.wait_while(Duration::MAX, |output| {
+            output.is_held_back = is_needed(output) && !output.has_exited;
+            output.is_held_back
+        });
+        output.stored_bytes += data.len() as u64;
         if output.log.would_drop_to().is_some() && !is_needed(&output) {
             output.log.rotate();
         }

@@ -154,6 +154,8 @@ pub fn outside_container(
     variables.extend(plan.directory.as_ref().map(|path| ("PWD".into(), path.to_string_lossy().into())));
     let checkpoints = footprint.files.join(CHECKPOINT_FILE).to_string_lossy().into();
     variables.extend([footprint.mark(), ("GPULEASE_CHECKPOINT_FILE".into(), checkpoints)]);
+    variables
+        .push(("GPULEASE_PROGRESS_FILE".into(), super::progress::path_for(plan).to_string_lossy().into()));
     let config = footprint.files.join(CONFIG_FILE).to_string_lossy().into();
     variables.push((crate::config::JOB_CONFIG_VARIABLE.into(), config));
     let mut variables: BTreeMap<_, _> = variables.into_iter().collect();

@@ -1,15 +1,18 @@
 //! What agents and the cluster say to each other.
 
+pub(super) mod activity;
+
 use prost::Message;
 
+use self::activity::{activity_from, monitoring_to};
 use super::fleet::{hardware_from, identifier};
 use super::jobs::on_lost_to;
 use super::leases::slice_to;
 use super::maintenance::{findings_from, treatments_to};
 use super::{api, as_float, names_to, term, within};
 use crate::model::{
-    Agent, AttemptIdentity, Ending, EndingKind, Heard, Invalid, Job, Killed, Lease, Node, NodeName, OnLost,
-    Recalled, Report, Session, Span, Text, UserName, Want, limits,
+    Agent, AttemptIdentity, Cause, Ending, EndingKind, Heard, Invalid, Job, Killed, Lease, Node, NodeName,
+    OnLost, Recalled, Report, Session, Span, Text, UserName, Want, limits,
 };
 
 /// Below the range from which Linux picks ports for outgoing connections.
@@ -45,6 +48,9 @@ pub fn report_from(call: &api::ReportRequest) -> Result<Report, Invalid> {
     });
     let identities =
         call.attempts.iter().filter_map(|it| Some((it.token, identity_from(it.identity.as_ref()?))));
+    let activity = call.attempts.iter().filter_map(|attempt| {
+        Some(activity_from(attempt.activity.as_ref()?).map(|activity| (attempt.token, activity)))
+    });
     Ok(Report {
         identities: identities.collect(),
         killed: call.attempts.iter().filter(|it| it.is_killed).map(|it| it.token).collect(),
@@ -59,7 +65,7 @@ pub fn report_from(call: &api::ReportRequest) -> Result<Report, Invalid> {
         problem,
         findings,
         idle: idle.collect(),
-        activity: Vec::new(),
+        activity: activity.collect::<Result<_, Invalid>>()?,
         xids,
     })
 }
@@ -145,7 +151,8 @@ pub fn wanted_to(lease: &Lease, job: &Job, token: u64) -> api::Wanted {
         on_lost: on_lost_to(if freezes { OnLost::Fence } else { job.spec.on_lost }).into(),
         notice: lease.notice().map(|notice| notice.cause.to_string()),
         is_warned: job.progress.is_warned.is_some(),
-        is_timed_out: lease.notice().is_some_and(|notice| notice.cause == crate::model::Cause::TimeLimit),
+        is_timed_out: lease.notice().is_some_and(|notice| notice.cause == Cause::TimeLimit),
+        is_hung: lease.notice().is_some_and(|notice| matches!(notice.cause, Cause::Hung(_))),
         kill: job.is_killed(),
         is_released: lease.is_command_over(),
         launch: None,
@@ -201,6 +208,7 @@ pub fn launch_to(
         slice: Some(slice_to(&grant.slices[rank])),
         has_default_cpus: lease.request.shape.has_default_cpus(),
         snapshot: None,
+        monitoring: lease.is_watched().then(|| monitoring_to(job)),
         rank: rank as u32,
         nodes: grant.slices.iter().map(|slice| slice.node.to_string()).collect(),
         queue: String::new(),

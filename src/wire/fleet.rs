@@ -93,7 +93,7 @@ pub fn hardware_from(sent: &api::Node) -> Result<Node, Invalid> {
             mps: host.can_mps,
             partition: host.can_partition,
             reboot: host.can_reboot,
-            diagnose: None,
+            diagnose: host.can_diagnose.then_some(true),
         },
         machine: host.machine.as_ref().map(api::Machine::identity),
     });
@@ -203,6 +203,7 @@ pub fn node_to<'a>(
             can_mps: host.can.mps,
             can_partition: host.can.partition,
             can_reboot: host.can.reboot,
+            can_diagnose: host.can.diagnose.is_some(),
             machine: None,
         }),
         name: node.name.to_string(),

@@ -80,7 +80,7 @@ pub(super) fn findings_from(node: &NodeName, sent: &api::Findings) -> Result<Fin
 pub(super) fn treatments_to(chores: &Chores) -> Vec<api::Treatment> {
     let treatment = |(id, unit, reset): &(u64, Unit, bool)| {
         let gpu = if let Unit::Gpu(uuid) = unit { Some(uuid.to_string()) } else { None };
-        api::Treatment { id: *id, gpu, reset: *reset }
+        api::Treatment { id: *id, gpu, reset: *reset, diagnose: chores.diagnoses.contains(id) }
     };
     chores.treatments.iter().map(treatment).collect()
 }

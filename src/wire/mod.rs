@@ -25,6 +25,7 @@ mod tokens;
 mod verbatim;
 
 pub use accounts::{queue_state_to, reserve_to, usage_to};
+pub use agents::activity::{activity_to, monitoring_from};
 pub use agents::{
     heard_from, heard_to, identity_from, identity_of_launch, identity_to, launch_to, report_from, want_from,
     wanted_to,

@@ -18,6 +18,7 @@ mod failover;
 mod foreground;
 mod grace;
 mod greedy;
+mod hangs;
 mod harness;
 mod health;
 mod history;

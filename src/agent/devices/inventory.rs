@@ -314,6 +314,7 @@ impl Inventory {
                 can_mps: simulated || (self.can_act(machine) && mps.locate().is_some()),
                 can_partition: self.can_partition(settings, machine),
                 can_reboot: simulated || settings.reboot_command.is_some(),
+                can_diagnose: false,
                 machine: Some(crate::config::machine::this_machine(&settings.boot_file)),
             }),
             ..api::Node::default()

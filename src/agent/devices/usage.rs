@@ -72,6 +72,11 @@ struct Divided<'a> {
     owners: Vec<Owner>,
 }
 
+/// Whether no attempt can be using the GPU. The ledger knows nothing of one that it has given up and that has yet to die.
+pub fn is_idle(tenants: &Tenants, uuid: &str) -> bool {
+    tenants.values().all(|tenant| tenant.launch.is_some() && tenant.on(uuid).is_none())
+}
+
 impl Tenant {
     pub fn devices(&self) -> &[api::Device] {
         self.launch.as_deref().map_or(&[], devices_of)

@@ -7,7 +7,7 @@ use std::os::unix::net::{self, UnixListener};
 use std::time::Duration;
 
 use prost::Message;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 use tokio::sync::watch;
 
@@ -15,11 +15,14 @@ use crate::agent::home::{LAUNCH, Paths, Place, launch_in};
 use crate::config::files::{self, at};
 use crate::model::FencingToken;
 use crate::shim::fork_server::ForkServer;
+use crate::shim::progress::{self, Update};
 use crate::shim::record::{self, Blame, Ending, Record};
 use crate::shim::{Desire, Order, Plan, SOCKET};
 use crate::wire::api;
 
 const MAX_PAUSE: Duration = Duration::from_secs(1);
+/// Enough for a usual update in one read.
+const UPDATE_BYTES: usize = 256;
 
 pub struct Shim {
     place: Place,
@@ -46,7 +49,7 @@ pub fn launch(paths: &Paths, token: FencingToken) -> Option<api::Launch> {
     launch_in(&paths.attempt(token)).filter(|launch| launch.token == token)
 }
 
-pub async fn send(stream: &mut UnixStream, order: &Order) -> io::Result<()> {
+pub async fn send(stream: &mut (impl tokio::io::AsyncWrite + Unpin), order: &Order) -> io::Result<()> {
     stream.write_all((serde_json::to_string(order)? + "\n").as_bytes()).await
 }
 
@@ -94,12 +97,22 @@ impl Shim {
     }
 
     /// Passes on each change of `desires`, and returns once none of the attempt's processes is left.
-    pub async fn follow(mut self, mut desires: watch::Receiver<Desire>) -> Ending {
+    /// `on_activity` gets what the shim of a watched attempt has seen, and whether that is news.
+    pub async fn follow(
+        mut self,
+        mut desires: watch::Receiver<Desire>,
+        on_activity: impl Fn(api::Activity, bool),
+    ) -> Ending {
         let mut pause = Duration::from_millis(1);
         loop {
-            let _closed = self.converse(&mut desires).await;
+            let _closed = self.converse(&mut desires, &on_activity).await;
             match self.ending() {
-                Ok(Some(ending)) => return ending,
+                Ok(Some(ending)) => {
+                    progress::last_activity(&self.place.path())
+                        .into_iter()
+                        .for_each(|it| on_activity(it, false));
+                    return ending;
+                }
                 Ok(None) => {}
                 // Its shim sees that too, and kills the job.
                 Err(error) if error.kind() == io::ErrorKind::NotFound && self.is_deaf().await => {
@@ -116,17 +129,30 @@ impl Shim {
         UnixStream::connect(self.place.path().join(SOCKET)).await.is_err()
     }
 
-    async fn converse(&mut self, desires: &mut watch::Receiver<Desire>) -> io::Result<()> {
+    async fn converse(
+        &mut self,
+        desires: &mut watch::Receiver<Desire>,
+        on_activity: &impl Fn(api::Activity, bool),
+    ) -> io::Result<()> {
         let mut stream = match self.first.take() {
             Some((mut stream, order)) => send(&mut stream, &order).await.map(|()| stream)?,
             None => UnixStream::connect(self.place.path().join(SOCKET)).await?,
         };
+        let (updates, mut orders) = stream.split();
+        let mut updates = BufReader::with_capacity(UPDATE_BYTES, updates).lines();
+        desires.mark_changed();
         loop {
-            let desire = desires.borrow_and_update().clone();
-            send(&mut stream, &Order::Desire(desire)).await?;
             tokio::select! {
-                Ok(()) = desires.changed() => {}
-                closed = stream.read_u8() => return closed.map(drop),
+                biased;
+                Ok(()) = desires.changed() => {
+                    let desire = desires.borrow_and_update().clone();
+                    send(&mut orders, &Order::Desire(desire)).await?;
+                }
+                line = updates.next_line() => {
+                    let Some(line) = line? else { return Ok(()) };
+                    let update: Update = serde_json::from_str(&line)?;
+                    on_activity(api::Activity::decode(update.activity.0.as_slice())?, update.is_news);
+                }
             }
         }
     }

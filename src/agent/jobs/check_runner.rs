@@ -12,6 +12,7 @@ use crate::agent::devices::daemons::{Daemons, Need};
 use crate::agent::devices::driver::Driver;
 use crate::agent::devices_of;
 use crate::agent::maintenance::checks::{Checks, Phase};
+use crate::agent::maintenance::diagnostic::Diagnostic;
 use crate::device::Action;
 use crate::device::mps::{Daemon, Tenant};
 use crate::shim::Desire;
@@ -26,6 +27,7 @@ pub struct CheckRunner {
     pub driver: Arc<Driver>,
     pub checks: Arc<Checks>,
     pub daemons: Arc<Daemons>,
+    pub diagnostic: Arc<Diagnostic>,
 }
 
 /// What must be done to a job's GPU before it can start.

@@ -27,7 +27,7 @@ use crate::shim::scratch::Scratch;
 use crate::shim::snapshot::Snapshot;
 use crate::shim::steps::JobSize;
 use crate::shim::warning::{Target, Warning};
-use crate::shim::{Desire, Footprint, NodeVariables, Plan, Variable};
+use crate::shim::{Desire, Encoded, Footprint, NodeVariables, Plan, Variable};
 use crate::wire::api;
 
 pub struct LaunchBuilder<'a> {
@@ -252,6 +252,7 @@ impl LaunchBuilder<'_> {
             marks: gpus.iter().map(|gpu| self.inventory.mark(&gpu.uuid, launch.token)).collect(),
             freezes,
             account_processes: self.machine.account_processes,
+            monitoring: launch.monitoring.map(|monitoring| Encoded(monitoring.encode_to_vec())),
             desire,
         })
     }

@@ -44,6 +44,8 @@ pub struct Attempt {
     pub xid: Option<(u32, u32)>,
     pub idleness: Idleness,
     pub checkpoints: u64,
+    /// The latest word of its shim, if it is watched.
+    pub activity: watch::Sender<Option<api::Activity>>,
     /// What this run of the agent has measured of its GPUs, and when it last did.
     gpu_use: Used,
     last_probe: Option<Time>,
@@ -158,8 +160,26 @@ impl State {
 
     fn follow(&mut self, token: FencingToken, shim: Shim) {
         self.output_ends.follow(token);
-        let desires = self.attempts.entry(token).or_default().desire.subscribe();
-        self.news.send_when_done(async move { News::Gone(token, shim.follow(desires).await) });
+        let attempt = self.attempts.entry(token).or_default();
+        let (desires, latest, news) =
+            (attempt.desire.subscribe(), attempt.activity.clone(), self.news.clone());
+        let on_activity = move |activity: api::Activity, is_news: bool| {
+            latest.send_replace(Some(activity));
+            if is_news {
+                news.send(News::Activity(token));
+            }
+        };
+        self.news.send_when_done(async move { News::Gone(token, shim.follow(desires, on_activity).await) });
+    }
+
+    /// The news may be a checkpoint, which a drain is waiting for.
+    pub(crate) fn note_activity(&mut self, token: FencingToken) {
+        let count =
+            self.tenants.borrow().get(&token).and_then(|it| Some(it.footprint.as_ref()?.checkpoints()));
+        if let Some(attempt) = self.attempts.get_mut(&token) {
+            attempt.checkpoints = attempt.checkpoints.max(count.unwrap_or(0));
+            self.is_dirty = true;
+        }
     }
 
     pub fn act(&mut self) {
@@ -336,13 +356,14 @@ impl State {
         }
     }
 
-    pub(crate) fn follow_time_limit(&self, wanted: &api::Wanted) {
-        if let Some(attempt) =
-            self.attempts.get(&wanted.token).filter(|_| wanted.is_warned || wanted.is_timed_out)
-        {
+    /// Passes on the warning of a time limit, and what a notice is for.
+    pub(crate) fn follow_causes(&self, wanted: &api::Wanted) {
+        let has_any = wanted.is_warned || wanted.is_timed_out || wanted.is_hung;
+        if let Some(attempt) = self.attempts.get(&wanted.token).filter(|_| has_any) {
             attempt.desire.send_modify(|desire| {
                 desire.is_warned |= wanted.is_warned;
                 desire.is_timed_out |= wanted.is_timed_out;
+                desire.is_hung |= wanted.is_hung;
             });
         }
     }

@@ -77,8 +77,14 @@ pub fn about_gpus(node: &str, gpus: &[&Device]) -> Vec<Variable> {
     ])
 }
 
-fn blames(program: &Path, failure: &Failure, gpus: &[Device]) -> Vec<(Option<String>, String)> {
-    let check = format!("the check {}", program.file_name().unwrap_or_default().display());
+/// Whom a failure blames, and for what: the GPUs that the output names, or else nobody in particular.
+pub fn blames(
+    role: &str,
+    program: &Path,
+    failure: &Failure,
+    gpus: &[Device],
+) -> Vec<(Option<String>, String)> {
+    let check = format!("the {role} {}", program.file_name().unwrap_or_default().display());
     let of_gpu = |gpu: &Device| {
         let mut lines = failure.output.lines().filter_map(|line| line.trim().split_once(':'));
         let (_, reason) = lines.find(|(name, _)| *name == gpu.uuid || *name == gpu.index.to_string())?;
@@ -107,9 +113,11 @@ impl Checks {
     }
 
     pub fn set_gpus(&self, gpus: impl Iterator<Item = Device>) {
-        if !self.settings.programs.is_empty() {
-            self.board.send_modify(|board| board.gpus = Some(gpus.collect()));
-        }
+        self.board.send_modify(|board| board.gpus = Some(gpus.collect()));
+    }
+
+    pub fn gpus(&self) -> Vec<Device> {
+        self.board.borrow().gpus.clone().unwrap_or_default()
     }
 
     pub fn symptoms(&self) -> Vec<api::Symptom> {
@@ -176,7 +184,7 @@ impl Checks {
         let result =
             command::run(tokio::process::Command::new(&trial.program), &variables, self.settings.timeout)
                 .await;
-        let blames = result.err().map(|failure| blames(&trial.program, &failure, &gpus));
+        let blames = result.err().map(|failure| blames("check", &trial.program, &failure, &gpus));
         let is_own = |gpu: &Option<String>| gpu.as_ref().is_none_or(|gpu| trial.gpus.contains(gpu));
         let reason = blames.iter().flatten().find(|(gpu, _)| is_own(gpu)).map(|(_, reason)| reason.clone());
         let was_known = self.record(trial, blames);

@@ -25,6 +25,7 @@ pub struct Failure {
     pub output: String,
     /// It ran, and ended by itself.
     pub has_exited: bool,
+    pub is_timeout: bool,
 }
 
 impl Failure {
@@ -53,20 +54,31 @@ pub fn shell(text: &str) -> Command {
 }
 
 /// Nothing is left of its process group afterwards.
-pub async fn run(mut command: Command, variables: &[Variable], timeout: Duration) -> Result<(), Failure> {
+pub async fn run(command: Command, variables: &[Variable], timeout: Duration) -> Result<(), Failure> {
+    output_of(command, variables, timeout).await.map(drop)
+}
+
+/// The same, with the end of its output.
+pub async fn output_of(
+    mut command: Command,
+    variables: &[Variable],
+    timeout: Duration,
+) -> Result<String, Failure> {
     command.env_remove("GPULEASE_JOIN").envs(variables.iter().cloned());
     let mut output = Vec::new();
     let result = supervise(command, timeout, &mut output).await;
     let has_exited = matches!(&result, Ok(Some(status)) if status.code().is_some());
+    let is_timeout = matches!(result, Ok(None));
+    let output = String::from_utf8_lossy(&output).into();
     let how = match result {
-        Ok(Some(status)) if status.success() => return Ok(()),
+        Ok(Some(status)) if status.success() => return Ok(output),
         Ok(Some(status)) => {
             status.code().map_or("was killed".into(), |code| format!("exited with code {code}"))
         }
         Ok(None) => format!("did not end within {}", Span::from(timeout)),
         Err(error) => format!("cannot be run ({error})"),
     };
-    Err(Failure { how, output: String::from_utf8_lossy(&output).into(), has_exited })
+    Err(Failure { how, output, has_exited, is_timeout })
 }
 
 async fn supervise(

@@ -1,7 +1,9 @@
-//! The admin's checks, and resets and reboots.
+//! The admin's checks, the diagnostic, and resets and reboots.
 
 pub mod checks;
 pub mod command;
+mod dcgm;
+pub mod diagnostic;
 mod monitors;
 pub mod remediation;
 pub mod reset;

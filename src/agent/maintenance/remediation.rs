@@ -14,7 +14,7 @@ use super::monitors::Monitors;
 use super::reset::{Blocked, Reset, ResetError};
 use crate::agent::Settings;
 use crate::agent::devices::inventory::Inventory;
-use crate::agent::devices::usage::Tenants;
+use crate::agent::devices::usage::{self, Tenants};
 use crate::agent::jobs::check_runner::CheckRunner;
 use crate::agent::news::{News, NewsSender};
 use crate::agent::stored::Stored;
@@ -58,9 +58,8 @@ pub fn boot_in(file: &Path) -> Option<u64> {
 }
 
 impl Means<'_> {
-    /// The ledger knows nothing of an attempt that it has given up and that has yet to die.
     fn is_idle(&self, uuid: &str) -> bool {
-        self.tenants.values().all(|tenant| tenant.launch.is_some() && tenant.on(uuid).is_none())
+        usage::is_idle(self.tenants, uuid)
     }
 
     fn treat(&self, treatment: &api::Treatment, monitors: Arc<Monitors>) {
@@ -85,7 +84,26 @@ impl Means<'_> {
             };
             check_runner.driver.look_since(Instant::now()).await;
             check_runner.checks.run_round(pause, idle).await;
-            News::Treated(api::Treated { id, failure })
+            News::Treated(vec![api::Treated { id, failure }])
+        });
+    }
+
+    /// One run for them all, which also tests the links between their GPUs.
+    fn diagnose(&self, treatments: &[&api::Treatment]) {
+        let is_meant =
+            |gpu: &&Device| !gpu.is_lost && treatments.iter().any(|it| it.gpu.as_ref() == Some(&gpu.uuid));
+        let gpus: Vec<_> = self.inventory.offered_gpus().filter(is_meant).cloned().collect();
+        let treated = treatments.iter().map(|it| api::Treated { id: it.id, failure: None }).collect();
+        let check_runner = self.check_runner.clone();
+        self.news.send_when_done(async move {
+            let pause = check_runner.checks.pause().await;
+            for gpu in &gpus {
+                let _now_a_symptom = check_runner.daemons.clear(&gpu.uuid).await;
+            }
+            check_runner.diagnostic.run(&gpus).await;
+            check_runner.driver.look_since(Instant::now()).await;
+            check_runner.checks.run_round(pause, gpus.into_iter().map(|gpu| gpu.uuid).collect()).await;
+            News::Treated(treated)
         });
     }
 
@@ -153,13 +171,20 @@ impl Maintenance {
             Progress::Blocked(blocked) if blocked.is_over() => false,
             Progress::Blocked(_) | Progress::Done(_) => orders.treatments.iter().any(|it| it.id == id),
         });
+        let mut diagnoses = Vec::new();
         for treatment in &orders.treatments {
-            let must_wait =
-                treatment.reset && treatment.gpu.as_ref().is_some_and(|uuid| !means.is_idle(uuid));
+            let must_wait = (treatment.reset || treatment.diagnose)
+                && treatment.gpu.as_ref().is_some_and(|uuid| !means.is_idle(uuid));
             if !must_wait && !self.treatments.contains_key(&treatment.id) {
                 self.treatments.insert(treatment.id, Progress::Running);
-                means.treat(treatment, self.monitors.clone());
+                match treatment.diagnose {
+                    true => diagnoses.push(treatment),
+                    false => means.treat(treatment, self.monitors.clone()),
+                }
             }
+        }
+        if !diagnoses.is_empty() {
+            means.diagnose(&diagnoses);
         }
         let is_due =
             |state: &Option<(_, Instant)>| state.as_ref().is_some_and(|(_, again)| Instant::now() >= *again);

@@ -7,7 +7,7 @@ use nix::sys::signal::Signal;
 use nix::unistd::{AccessFlags, access};
 
 use super::serve;
-use crate::agent::{self, CheckSettings, Fault, Phase, Settings, Supply};
+use crate::agent::{self, CheckSettings, DiagnosticSettings, Fault, Phase, Settings, Supply};
 use crate::cli::admin::{join, join_token};
 use crate::cli::args::{Global, positive_duration};
 use crate::cli::failure::{Failure, Outcome};
@@ -143,6 +143,12 @@ struct HealthArgs {
     /// A check that takes longer is killed, and has failed
     #[arg(long, value_name = "DURATION", default_value = "1m", value_parser = positive_duration)]
     check_timeout: Duration,
+    /// Run this check on idle GPUs where a job has hung or crashed repeatedly [default: dcgmi diag, if installed]
+    #[arg(long, value_name = "FILE")]
+    diagnose: Option<PathBuf>,
+    /// A diagnostic that takes longer is killed, and has failed
+    #[arg(long, value_name = "DURATION", default_value = "15m", value_parser = positive_duration)]
+    diagnose_timeout: Duration,
     /// Where Xid events are read [default: /dev/kmsg, if there are real NVIDIA GPUs]
     #[arg(long, value_name = "FILE")]
     kernel_log: Option<PathBuf>,
@@ -176,16 +182,22 @@ impl HealthArgs {
         for (phase, path) in
             lists.into_iter().flat_map(|(phase, list)| list.iter().map(move |it| (phase, it)))
         {
-            // A slip here would take the node out of service.
-            if crate::process::find_program(std::path::Path::new(".").join(path)).is_none() {
-                return Err(Failure::usage(format!(
-                    "the check {} is not a file that can be run",
-                    path.display()
-                )));
-            }
-            programs.push((phase, std::path::absolute(path)?));
+            programs.push((phase, runnable("check", path)?));
         }
         Ok(CheckSettings { programs, every: self.check_every, timeout: self.check_timeout })
+    }
+
+    fn diagnostic(&self) -> Result<DiagnosticSettings, Failure> {
+        let program = self.diagnose.as_ref().map(|path| runnable("diagnostic", path)).transpose()?;
+        Ok(DiagnosticSettings { program, timeout: self.diagnose_timeout })
+    }
+}
+
+/// A slip here would take the node out of service.
+fn runnable(role: &str, path: &std::path::Path) -> Result<PathBuf, Failure> {
+    match crate::process::find_program(std::path::Path::new(".").join(path)) {
+        Some(_) => Ok(std::path::absolute(path)?),
+        None => Err(Failure::usage(format!("the {role} {} is not a file that can be run", path.display()))),
     }
 }
 
@@ -263,6 +275,7 @@ impl NodeArgs {
             log_size: self.log_size,
             kept_logs_size: self.kept_logs_size,
             checks: self.health.checks()?,
+            diagnostic: self.health.diagnostic()?,
             forgets_gpus: self.health.forget_gpus,
             kernel_log: self.health.kernel_log,
             reset_command: self.health.reset_command,

@@ -42,6 +42,8 @@ const LAST_READ: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub struct Steps {
+    /// How much all tasks have written to the pipes of their output.
+    pub output_bytes: std::sync::atomic::AtomicU64,
     registry: Registry,
     /// By the key that the caller has chosen.
     parts: Mutex<BTreeMap<u64, Arc<Part>>>,
@@ -98,6 +100,11 @@ impl Steps {
 
     fn running(&self) -> Vec<Arc<Part>> {
         lock(&self.parts).values().filter(|part| !part.is_over()).cloned().collect()
+    }
+
+    /// Whether the tasks of some step wait for their output to be read.
+    pub fn is_held_back(&self) -> bool {
+        self.running().iter().any(|part| part.change(|state| state.is_full()))
     }
 
     /// To be called once the job has no process left.
@@ -217,7 +224,7 @@ impl Running {
                 || tree::stat(pid).is_some_and(|stat| sessions.contains(&Pid::from_raw(stat.session)))
                 || parts.iter().any(|part| tree::has_variable(pid, &part.mark))
         };
-        let all = footprint.processes(tree).into_iter().chain(footprint.in_container(tree));
+        let all = footprint.all_processes(tree).into_iter();
         all.filter(is_theirs).flat_map(|pid| tree.below(pid).into_iter().chain([pid])).collect()
     }
 

@@ -70,6 +70,13 @@ pub struct Inlet {
     written: usize,
 }
 
+impl State {
+    /// Whether the tasks' output has to wait for the caller to read.
+    pub fn is_full(&self) -> bool {
+        self.bytes > UNREAD_BYTES && !self.is_abandoned
+    }
+}
+
 impl Inlet {
     pub fn new(task: u32, is_channel: bool, file: Arc<File>) -> Inlet {
         Inlet { task, is_channel, file, pending: VecDeque::new(), written: 0 }
@@ -186,8 +193,7 @@ impl Part {
 
     /// Waits until there is room for the event.
     pub fn push(&self, event: StepEvent) {
-        let mut state =
-            self.wait_while(Duration::MAX, |state| state.bytes > UNREAD_BYTES && !state.is_abandoned);
+        let mut state = self.wait_while(Duration::MAX, |state| state.is_full());
         if !state.is_abandoned {
             state.bytes += size_of(&event);
             state.events.push_back(event);

@@ -242,6 +242,9 @@ impl Pump {
                     Ok(0) => return false,
                     Ok(length) => {
                         let kind = Some((source.kind)(self.buffer[..length].to_vec()));
+                        if !matches!(kind, Some(Kind::Channel(_))) {
+                            self.job.steps.output_bytes.fetch_add(length as u64, SeqCst);
+                        }
                         self.part.push(StepEvent { task: source.task, kind });
                     }
                     Err(error) => {

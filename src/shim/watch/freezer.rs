@@ -65,6 +65,15 @@ impl Frozen {
     }
 }
 
+/// For a job that has got notice. A process that somebody has stopped would not act on its signal, and use up the grace.
+pub fn continue_stopped(footprint: &Footprint) {
+    let own = if footprint.is_apart() { None } else { Tree::read_own() };
+    let all = footprint.all_processes(&own.unwrap_or_else(Tree::read));
+    for pid in all.into_iter().filter(|&pid| tree::stat(pid).is_some_and(|stat| stat.state == 'T')) {
+        tree::signal(pid, libc::SIGCONT);
+    }
+}
+
 /// For a container that is about to be removed, and must do nothing more while its daemon takes its time.
 pub fn stop_container(footprint: &Footprint) {
     if footprint.is_apart() {

@@ -14,6 +14,7 @@ use nix::libc;
 use warning::Target;
 
 use self::freezer::Frozen;
+use super::evidence::Gathering;
 use super::meter::Meter;
 use super::orders::Running;
 use super::record::Ending;
@@ -57,6 +58,8 @@ pub struct Watch {
     /// The end of its grace.
     kill_at: Option<Time>,
     pub was_noticed: bool,
+    /// While the notice of a hang waits for its evidence. The grace starts afterwards.
+    pub gathering: Option<Gathering>,
     pub is_timed_out: bool,
     was_warned: bool,
     /// Why its agent has stopped it.
@@ -120,6 +123,9 @@ impl Watch {
             if watch.cut_off.is_some() || is_grace_over || watch.is_released {
                 return watch;
             }
+            if watch.frozen.is_none() && watch.gathering.take_if(|gathering| gathering.is_over()).is_some() {
+                watch.give_notice(job);
+            }
             watch.meter.sample(job);
             job.end_abandoned_steps();
             let wait = match &watch.frozen {
@@ -131,7 +137,8 @@ impl Watch {
                     );
                     watch.signal_targets = watch.signal_targets.and_then(|it| it.tell_the_rest(others));
                     watch.task_targets = watch.task_targets.and_then(|it| it.tell_the_rest(tasks));
-                    let next = watch.fence.into_iter().chain(watch.kill_at).min();
+                    let soon = watch.gathering.as_ref().map(|_| now() + LOOK);
+                    let next = watch.fence.into_iter().chain(watch.kill_at).chain(soon).min();
                     next.map_or(IDLE, |time| (time - now()).min(LOOK))
                 }
             };
@@ -241,15 +248,22 @@ impl Watch {
                 self.tell(job, grace.min(STOP_GRACE));
                 self.stop = desire.stop.clone();
             }
-            if desire.notice && !self.was_noticed {
-                self.tell(job, grace);
-                self.was_noticed = true;
+            if desire.notice && !self.was_noticed && self.gathering.is_none() {
+                match desire.is_hung && !self.was_told() {
+                    true => self.gathering = Some(Gathering::start(job)),
+                    false => self.give_notice(job),
+                }
             }
             if desire.is_shutting_down && !self.is_shutting_down {
                 self.tell(job, grace);
                 self.is_shutting_down = true;
             }
         }
+    }
+
+    fn give_notice(&mut self, job: &Arc<Running>) {
+        self.tell(job, Span::millis(job.plan.grace_ms));
+        self.was_noticed = true;
     }
 
     fn warn(&mut self, job: &Arc<Running>) {
@@ -284,6 +298,7 @@ impl Watch {
         let _the_signal_still_tells = start::write_notice(&job.plan.footprint.files, grace.into());
         if !was_told && !self.was_pulling {
             self.signal(job, job.plan.signal, true);
+            freezer::continue_stopped(footprint);
         }
     }
 

@@ -151,7 +151,8 @@ impl Job {
         let noticed = self.observed().filter(|observed| observed.noticed_unix_ms.is_some());
         let has_saved = noticed.map_or(self.progress.checkpoints > 0, |observed| observed.had_saved);
         let Some(restarts) = &self.restarts else { return false };
-        match self.observed().and_then(|observed| observed.step) {
+        // Steps that have no numbers are reported as step zero.
+        match self.observed().and_then(|observed| observed.step).filter(|&step| step > 0) {
             _ if Bug::RestartForEver.is_planted() => true,
             Some(step) => {
                 Some(step) > restarts.best_step && (has_saved || self.checkpointed_unix_ms.is_none())
