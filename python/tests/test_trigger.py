@@ -5,6 +5,7 @@ import signal
 
 import pytest
 
+from gpulease import Invalid, progress, saving
 from gpulease._files import draft_of, remove_drafts, replacing
 from gpulease._inside import Trigger
 
@@ -45,3 +46,22 @@ def test_the_notice_file_is_a_notice_and_a_save_is_due_after_its_interval(tmp_pa
     assert not trigger.must_stop() and not trigger.is_due() and Trigger(0, []).is_due()
     (tmp_path / "notice").touch()
     assert trigger.must_stop()
+
+
+def test_steps_and_saves_are_lines_and_never_wait(tmp_path, monkeypatch):
+    monkeypatch.delenv("GPULEASE_PROGRESS_FILE", raising=False)
+    progress(1)
+    os.mkfifo(tmp_path / "progress")
+    monkeypatch.setenv("GPULEASE_PROGRESS_FILE", str(tmp_path / "progress"))
+    monkeypatch.setenv("RANK", "3")
+    progress(2)  # Nobody has the pipe open.
+    with open(os.open(tmp_path / "progress", os.O_RDONLY | os.O_NONBLOCK)) as pipe:
+        progress(5, work=0.25)
+        with pytest.raises(OSError), saving(rank=0):
+            raise OSError
+        assert pipe.read() == "5 work=0.250000 rank=3\nsaving rank=0\nsaved rank=0\n"
+        for step in range(10_000):  # More than it holds.
+            progress(step)
+    for wrong in ({"step": -1}, {"step": "5"}, {"step": 1.5}, {"work": float("nan")}):
+        with pytest.raises(Invalid, match=next(iter(wrong))):
+            progress(**wrong)

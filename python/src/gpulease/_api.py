@@ -25,7 +25,7 @@ from ._errors import (
 )
 from ._executor import Executor, JobFuture
 from ._held import Held, Notice
-from ._inside import checkpointed, has_notice
+from ._inside import checkpointed, has_notice, progress, saving
 from ._job import JobOptions
 from ._records import Attempt, Device, Event, Lease
 from ._request import Request
@@ -38,8 +38,8 @@ __all__ = [
     "Invalid", "JobChanges", "JobFailed", "JobFuture", "JobOptions", "Lease", "LeaseLost", "NeverFits", "NoRoom",
     "NotFound", "Notice", "Refused", "Request", "Step", "StepFailed", "StepOptions", "Stopped", "Task", "Timeout",
     "Unauthenticated", "Unreachable", "Usage", "cancel", "checkpointed", "follow", "get", "has_notice", "history",
-    "is_held", "lease", "logs", "ls", "pause", "requeue", "resume", "signal_steps", "step", "steps", "submit",
-    "update", "usage", "wait", "watch",
+    "is_held", "lease", "logs", "ls", "pause", "progress", "requeue", "resume", "saving", "signal_steps", "step",
+    "steps", "submit", "update", "usage", "wait", "watch",
 ]  # fmt: skip
 
 _P = ParamSpec("_P")

@@ -1,12 +1,15 @@
 """For code that runs in a job, under `gpulease hold` or under `lease()`. It needs no config."""
 
 import logging
+import math
+import operator
 import os
 import signal
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from types import FrameType
-from typing import Any
+from typing import Any, SupportsIndex
 
 from . import _amounts
 from ._clock import now
@@ -28,6 +31,47 @@ def checkpointed() -> None:
                 file.write(b"\n")
         except OSError as error:
             logging.getLogger("gpulease").warning("the cluster was not told of the checkpoint: %s", error)
+
+
+def _report(words: str, rank: int | None) -> None:
+    if path := os.environ.get("GPULEASE_PROGRESS_FILE"):
+        own = os.environ.get("RANK") if rank is None else rank
+        line = words if own is None else f"{words} rank={own}"
+        # Training must neither wait nor fail for a report, and the next one makes up for it.
+        with suppress(OSError):
+            file = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK)
+            try:
+                os.write(file, f"{line}\n".encode())
+            finally:
+                os.close(file)
+
+
+def progress(step: SupportsIndex | None = None, *, work: float | None = None, rank: int | None = None) -> None:
+    """Tells the cluster that this job has done a step. From then on, only steps and checkpoints count as its progress.
+
+    `work` is how many seconds the step took without its waits for other ranks, by which a slow node is found. `rank` is
+    by default `$RANK`. Outside a job, it does nothing.
+    """
+    words = []
+    if step is not None:
+        if not hasattr(step, "__index__") or operator.index(step) < 0:
+            raise _amounts.bad("step", step, "must be a whole number from 0 up")
+        words.append(str(operator.index(step)))
+    if work is not None:
+        if not isinstance(work, int | float) or not 0 <= work < math.inf:
+            raise _amounts.bad("work", work, "must be a number of seconds from 0 up")
+        words.append(f"work={work:.6f}")
+    _report(" ".join(words), rank)
+
+
+@contextmanager
+def saving(*, rank: int | None = None) -> Iterator[None]:
+    """Keeps a long save from being taken for a hang, for as long as `--stall-start` allows."""
+    _report("saving", rank)
+    try:
+        yield
+    finally:
+        _report("saved", rank)
 
 
 class Trigger:

@@ -16,7 +16,7 @@ from ._amounts import Duration, bad
 from ._config import StrPath
 from ._errors import Error, Stopped
 from ._files import remove_drafts, replacing
-from ._inside import DEFAULT_SIGNALS, Trigger, checkpointed
+from ._inside import DEFAULT_SIGNALS, Trigger, checkpointed, progress, saving
 
 __all__ = ["Checkpointer", "Stateful"]
 
@@ -82,9 +82,10 @@ class Checkpointer:
             self.advance(save=self.step + 1 == total)
 
     def advance(self, *, save: bool = False) -> None:
-        """Counts a step as done, and saves if it is time. All ranks save, and stop, after the same step."""
+        """Counts and reports a step, and saves if it is time. All ranks save, and stop, after the same step."""
         self._check_entered()
         self.step += 1
+        progress(self.step, rank=self._rank)
         flags = torch.tensor([self._trigger.must_stop(), save or self._trigger.is_due()], dtype=torch.int, device="cpu")
         if self._group:
             dist.all_reduce(flags, group=self._group)
@@ -100,8 +101,8 @@ class Checkpointer:
         cuda = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
         generators = self._from_all_ranks((torch.get_rng_state(), cuda))
         if self._rank == 0:
-            parts = {name: part.state_dict() for name, part in self._parts.items()}
-            with replacing(self.path, durable=True) as draft:
+            with saving(rank=0), replacing(self.path, durable=True) as draft:
+                parts = {name: part.state_dict() for name, part in self._parts.items()}
                 torch.save({"step": self.step, "parts": parts, "generators": generators}, draft)
             checkpointed()
         # A rank that left sooner would make the launcher kill the one that writes.

@@ -19,13 +19,13 @@ from ._amounts import Duration, bad
 from ._config import StrPath
 from ._errors import Error, Stopped
 from ._files import draft_of, publish, remove_drafts
-from ._inside import DEFAULT_SIGNALS, Trigger, checkpointed
+from ._inside import DEFAULT_SIGNALS, Trigger, checkpointed, progress, saving
 
 __all__ = ["CheckpointOnNotice"]
 
 
 class CheckpointOnNotice(Callback):  # type: ignore[misc]
-    """Saves to `path` `every` so often, and on a notice, and then raises `Stopped`.
+    """Saves to `path` `every` so often, and on a notice, and then raises `Stopped`. It reports each step as progress.
 
     checkpoints = CheckpointOnNotice("run/last.ckpt")
     Trainer(callbacks=[checkpoints]).fit(model, ckpt_path=checkpoints.latest)
@@ -59,12 +59,20 @@ class CheckpointOnNotice(Callback):  # type: ignore[misc]
         if trainer.global_step == self._step:
             return
         self._step = trainer.global_step
+        progress(self._step, rank=trainer.global_rank)
         agree = trainer.strategy.reduce_boolean_decision
         must_stop = self._trigger.must_stop()
         if agree(must_stop or self._trigger.is_due(), all=False):
             self._save(trainer)
             if agree(must_stop, all=False):
                 raise Stopped
+
+    def on_validation_batch_end(self, trainer: Any, *_: object, **__: object) -> None:
+        # Once there are steps, output no longer counts as progress. The sanity check is still part of the start.
+        if not trainer.sanity_checking:
+            progress(rank=trainer.global_rank)
+
+    on_test_batch_end = on_predict_batch_end = on_validation_batch_end
 
     def on_train_end(self, *_: object) -> None:
         self._trigger.stop()
@@ -74,8 +82,9 @@ class CheckpointOnNotice(Callback):  # type: ignore[misc]
 
     def _save(self, trainer: Any) -> None:
         draft = Path(trainer.strategy.broadcast(str(draft_of(self.path))))
-        trainer.save_checkpoint(draft)
-        if trainer.is_global_zero:
-            publish(draft, self.path)
-            checkpointed()
+        with saving(rank=trainer.global_rank):
+            trainer.save_checkpoint(draft)
+            if trainer.is_global_zero:
+                publish(draft, self.path)
+                checkpointed()
         self._trigger.note_saved()
