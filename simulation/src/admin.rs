@@ -92,7 +92,7 @@ impl Admin {
             return (None, rng.percent(10).then(|| self.policy(rng)));
         }
         let is_idle = ledger.live_count() > 0
-            && ledger.leases(0, false).all(|lease| lease.is_queued())
+            && ledger.leases(0, false).all(|lease| lease.is_queued() && lease.kept().is_none())
             && !has_marks(ledger);
         let is_stalled = std::mem::replace(&mut self.was_idle, is_idle) && is_idle;
         if !self.has_policy || now < self.storm_ends + RECOVERY || !is_stalled {

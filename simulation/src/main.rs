@@ -29,6 +29,9 @@ struct Options {
     /// Simulate agents and their jobs, in place of clients that hold leases.
     #[arg(long)]
     jobs: bool,
+    /// Run only the seeds whose jobs hang, crash and have spares, which are one in seven.
+    #[arg(long, requires = "jobs")]
+    training: bool,
     /// Print every fact and fault.
     #[arg(long, requires = "seed")]
     trace: bool,
@@ -65,7 +68,7 @@ fn main() -> ExitCode {
     }
     let seeds = options.seed.map_or_else(|| options.seeds.start..=options.seeds.end - 1, |seed| seed..=seed);
     let mut totals = Totals::default();
-    for seed in seeds {
+    for seed in seeds.filter(|&seed| !options.training || jobs::has_training(seed)) {
         let mut run = if options.jobs { jobs::simulate } else { simulate }(seed, options.trace);
         totals += run.totals;
         if options.seed.is_some() {

@@ -159,6 +159,7 @@ fn put_right(unit: Unit, ledger: &Ledger) -> Option<Call> {
             node,
             Some(Order { deadline: Some(Span(0)), reboot: Some(true), ..Order::default() }),
         )),
+        _ if verdict.is_suspicion.is_some() => None,
         Remedy::Operator => Some(clear(unit)),
         // After several relapses a hold would outlast the run.
         _ => verdict.back_at.filter(|&time| time - ledger.now() > Span::secs(15)).map(|_| clear(unit)),

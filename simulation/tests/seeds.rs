@@ -87,9 +87,23 @@ fn each_planted_bug_is_caught_by_an_independent_checker() {
         ("thaw-on-any-answer", "ran-twice"),
         ("mix-sharers", "sharing"),
     ];
-    for (bug, checker) in cases.into_iter().chain(in_agents) {
+    let in_training = [
+        ("hang-on-one-node", "false-hang"),
+        ("let-waiter-in", "in-between"),
+        ("restart-keeps-token", "token-order"),
+        ("restart-for-ever", "restart-loop"),
+        ("keep-nodes-for-ever", "held-too-long"),
+        ("replace-anywhere", "topology"),
+        ("lend-spares-to-all", "spare"),
+        ("condemn-suspect", "condemned"),
+        ("drain-ignores-checkpoint", "drain-late"),
+    ];
+    for (bug, checker) in cases.into_iter().chain(in_agents).chain(in_training) {
         let mut command = std::process::Command::new(env!("CARGO_BIN_EXE_gpulease-simulation"));
         command.args(in_agents.contains(&(bug, checker)).then_some("--jobs"));
+        command.args(
+            in_training.contains(&(bug, checker)).then_some(["--jobs", "--training"]).into_iter().flatten(),
+        );
         let output = command.args(["--plant", bug, "--checker", checker]).output().unwrap();
         let printed = String::from_utf8(output.stdout).unwrap();
         println!("{bug}: {printed}");

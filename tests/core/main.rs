@@ -26,6 +26,7 @@ mod naive;
 mod placement;
 mod policy;
 mod properties;
+mod recovery;
 mod replay;
 mod sbatch;
 mod scale;

@@ -39,20 +39,37 @@ pub enum Phase {
         passed: Vec<u64>,
     },
     Leaving,
+    /// Under notice for a restart in place, and then between the two attempts.
+    Restarting,
+    Keeping,
 }
 
 impl Entry {
+    /// What it holds, keeps or asks for.
     pub fn gpus(&self) -> u64 {
+        let kept = self.parts.iter().filter(|part| matches!(part.0, Resource::Gpu { .. }));
+        if self.phase == Phase::Keeping { kept.map(|part| part.1).sum() } else { self.all_gpus() }
+    }
+
+    /// What it lacks, as it claims.
+    pub fn lacking_gpus(&self) -> u64 {
+        self.all_gpus() - if self.phase == Phase::Keeping { self.gpus() } else { 0 }
+    }
+
+    pub fn all_gpus(&self) -> u64 {
         let need = self.terms.need;
         (need.nodes * need.gpus) as u64 * need.of_each_gpu
     }
 
     pub fn is_held(&self) -> bool {
-        matches!(self.phase, Phase::Running { .. } | Phase::Leaving)
+        matches!(self.phase, Phase::Running { .. } | Phase::Leaving | Phase::Restarting)
     }
 
     pub fn is_staying(&self) -> bool {
-        matches!(self.phase, Phase::Running { .. } | Phase::Claiming { .. })
+        matches!(
+            self.phase,
+            Phase::Running { .. } | Phase::Claiming { .. } | Phase::Restarting | Phase::Keeping
+        )
     }
 }
 
@@ -90,6 +107,10 @@ impl Books {
             }
             Fact::Gathers { lease, parts } => self.set(lease, Phase::Gathering, parts),
             Fact::Claimed { lease, parts, .. } => self.set(lease, Phase::Claiming { is_dated: false }, parts),
+            Fact::Keeps { lease, parts } => self.set(lease, Phase::Keeping, parts),
+            Fact::Restarts { lease } => {
+                _ = self.live.entry(*lease).and_modify(|it| it.phase = Phase::Restarting)
+            }
             Fact::Waits { lease, was_preempted } => {
                 self.set(lease, Phase::Waiting, &[]);
                 self.live.entry(*lease).and_modify(|entry| entry.preemptions += u32::from(*was_preempted));
@@ -154,7 +175,7 @@ impl Books {
     /// Whether the reserve of its class holds it, beside the others of the class.
     pub fn is_within_reserve(&self, waiter: &Entry) -> bool {
         let used = self.gpus_of(|it| it.is_staying() && it.terms.class == waiter.terms.class);
-        used + waiter.gpus() <= self.rules.class(&waiter.terms).reserve
+        used + waiter.lacking_gpus() <= self.rules.class(&waiter.terms).reserve
     }
 
     pub fn is_capped(&self, entry: &Entry) -> bool {

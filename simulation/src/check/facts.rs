@@ -88,7 +88,18 @@ pub enum Fact {
         lease: u64,
         parts: Vec<Part>,
         from: Vec<u64>,
+        /// The nodes that are spares for it, if it replaces nodes.
+        spares: Vec<usize>,
         decided: u64,
+    },
+    /// Between two attempts it keeps this room, which may lack nodes.
+    Keeps {
+        lease: u64,
+        parts: Vec<Part>,
+    },
+    /// Its notice is for a restart in place, so its room is not to be had.
+    Restarts {
+        lease: u64,
     },
     /// It has lost what it gathered or claimed, or it is a job that is requeued.
     Waits {

@@ -24,7 +24,7 @@ pub use rules::{Class, Queue, Reservation, Rules};
 pub use totals::Totals;
 
 /// Every name that a finding can have. The last two are gpulease's own alarms.
-pub const CHECKERS: [&str; 21] = [
+pub const CHECKERS: [&str; 29] = [
     "ran-twice",
     "job-order",
     "over-commit",
@@ -42,6 +42,14 @@ pub const CHECKERS: [&str; 21] = [
     "out-of-service",
     "marks",
     "retries",
+    "false-hang",
+    "in-between",
+    "restart-loop",
+    "held-too-long",
+    "topology",
+    "spare",
+    "condemned",
+    "drain-late",
     "progress",
     "replicas",
     "audit",

@@ -4,19 +4,20 @@
 //! - `protected`: no notice inside the minimum run time (but for a class's reserve), past the cap on
 //!   preemptions, or to a class that cannot be preempted.
 //! - `guarantee`: no other queue takes what a guarantee holds (but for a class's reserve).
-//! - `no-right`: each notice has a cause: strength, a guarantee, a reserve, a loan, defragmenting or a
+//! - `no-right`: each notice has a cause: strength, a guarantee, a reserve, a loan, a spare, defragmenting or a
 //!   reservation. A priority is strength only for a user who has the right to it.
 //! - `passed`: where the order is by age, no user gets ahead of another's older, equal request without that right.
 
 use super::books::{Books, Entry, Phase};
 use super::terms::is_cut_short;
 use super::{Fact, Part, Report};
+use crate::witness::SPARE_GRACE;
 
 pub(super) fn observe(books: &Books, fact: &Fact, report: &mut impl Report) {
     match fact {
         Fact::Granted { lease, parts, .. } => {
             let entry = &books.live[lease];
-            if entry.phase != (Phase::Claiming { is_dated: true }) {
+            if !matches!(entry.phase, Phase::Claiming { is_dated: true } | Phase::Keeping) {
                 check_limits(books, *lease, |_, other| other.is_held(), report);
             }
             if !entry.is_staying() {
@@ -24,10 +25,10 @@ pub(super) fn observe(books: &Books, fact: &Fact, report: &mut impl Report) {
             }
             check_turn(books, *lease, report);
         }
-        Fact::Claimed { lease, parts, from, decided } => {
+        Fact::Claimed { lease, parts, from, spares, decided } => {
             check_limits(books, *lease, |id, other| other.is_staying() && !from.contains(id), report);
             check_nodes(books, *lease, parts, report);
-            from.iter().for_each(|other| check_taking(books, *lease, *other, *decided, report));
+            from.iter().for_each(|other| check_taking(books, *lease, *other, spares, *decided, report));
             check_guarantees(books, *lease, from, report);
         }
         Fact::Cleared { lease } => {
@@ -65,8 +66,10 @@ fn check_turn(books: &Books, lease: u64, report: &mut impl Report) {
 fn check_limits(books: &Books, lease: u64, counts: impl Fn(&u64, &Entry) -> bool, report: &mut impl Report) {
     for (name, queue) in books.rules.path(&books.live[&lease].terms) {
         let inside = books.live.iter().filter(|(_, entry)| books.rules.is_in(&entry.terms, name));
-        let total: u64 =
-            inside.filter(|(id, it)| **id == lease || counts(id, it)).map(|it| it.1.gpus()).sum();
+        let total: u64 = inside
+            .filter(|(id, it)| **id == lease || counts(id, it))
+            .map(|(id, it)| if *id == lease { it.all_gpus() } else { it.gpus() })
+            .sum();
         if let Some(limit) = queue.limit.filter(|limit| total > *limit) {
             report("limit", format!("lease {lease} takes queue {name} to {total}, past its {limit}"));
         }
@@ -82,7 +85,14 @@ fn check_nodes(books: &Books, lease: u64, parts: &[Part], report: &mut impl Repo
 }
 
 /// `lease` takes the room that `other` holds or has claimed.
-fn check_taking(books: &Books, lease: u64, other: u64, decided: u64, report: &mut impl Report) {
+fn check_taking(
+    books: &Books,
+    lease: u64,
+    other: u64,
+    spares: &[usize],
+    decided: u64,
+    report: &mut impl Report,
+) {
     let (rules, taker, victim) = (&books.rules, &books.live[&lease], &books.live[&other]);
     let is_for_reserve = books.is_within_reserve(taker);
     let (is_young, has_borrowed) = match &victim.phase {
@@ -91,10 +101,12 @@ fn check_taking(books: &Books, lease: u64, other: u64, decided: u64, report: &mu
         }
         _ => (false, false),
     };
+    let is_on_a_spare =
+        victim.terms.grace <= SPARE_GRACE && victim.parts.iter().any(|part| spares.contains(&part.0.node()));
     let protections = [
         (rules.class(&victim.terms).is_pinned, "cannot be preempted"),
         (victim.is_held() && books.is_capped(victim), "has been preempted as often as it may be"),
-        (is_young && !is_for_reserve, "has not had its minimum run time"),
+        (is_young && !is_for_reserve && !is_on_a_spare, "has not had its minimum run time"),
     ];
     for (_, why) in protections.into_iter().filter(|(holds, _)| *holds) {
         report("protected", format!("lease {lease} takes the room of lease {other}, which {why}"));
@@ -103,9 +115,9 @@ fn check_taking(books: &Books, lease: u64, other: u64, decided: u64, report: &mu
     let (ours, theirs) = (rules.strength(&taker.terms), rules.strength(&victim.terms));
     let topmost = rules.apart(&taker.terms, &victim.terms).pop();
     let is_owed =
-        topmost.is_some_and(|(name, queue)| books.staying_in(name) + taker.gpus() <= queue.guarantee);
-    let may_move = rules.defragments && ours == theirs && victim.gpus() < taker.gpus();
-    if !(ours > theirs || is_owed || is_for_reserve || has_borrowed || may_move) {
+        topmost.is_some_and(|(name, queue)| books.staying_in(name) + taker.lacking_gpus() <= queue.guarantee);
+    let may_move = rules.defragments && ours == theirs && victim.gpus() < taker.all_gpus();
+    if !(ours > theirs || is_owed || is_for_reserve || has_borrowed || is_on_a_spare || may_move) {
         report("no-right", format!("lease {lease} takes the room of lease {other} without a right to it"));
     }
 }

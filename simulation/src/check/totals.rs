@@ -72,6 +72,14 @@ totals! {
     instances_made,
     last_seats_taken,
     shares_beside_outsiders,
+    seeds_with_training,
+    hangs,
+    quiet_flags,
+    restarts_in_place,
+    replacements,
+    spares_lent,
+    spares_recalled,
+    suspicions,
 }
 
 impl Totals {
@@ -109,6 +117,14 @@ impl Totals {
             ("last seats taken", self.last_seats_taken),
             ("shares beside outsiders", self.shares_beside_outsiders),
         ];
+        let once_in_two_trainings = [
+            ("hangs", self.hangs),
+            ("restarts in place", self.restarts_in_place),
+            ("replacements", self.replacements),
+            ("suspicions", self.suspicions),
+        ];
+        let by_training =
+            once_in_two_trainings.map(|(name, seen)| (name, seen, self.seeds_with_training / 2));
         let usual = least_per_two_seeds.map(|(name, seen, least)| (name, seen, self.seeds / 2 * least));
         let by_policy = once_in_ten_policies.map(|(name, seen)| (name, seen, self.seeds_with_a_policy / 10));
         let by_operator =
@@ -120,6 +136,7 @@ impl Totals {
             .chain(by_policy)
             .chain(by_operator)
             .chain(by_hardware)
+            .chain(by_training)
             .filter(|(_, seen, least)| seen < least);
         lacking.map(|(name, ..)| name).collect()
     }

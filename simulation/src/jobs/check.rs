@@ -35,6 +35,7 @@ pub struct Records {
     /// How many frozen attempts have gone on, and how many have been killed.
     pub thaws: u64,
     pub killed_frozen: u64,
+    pub recovery: super::recovery::Recovery,
     promises: BTreeMap<u64, Promise>,
     running: Vec<Process>,
     /// The tokens and nodes of those that have their GPUs and do nothing: frozen, or killed and not yet dead.
@@ -134,6 +135,7 @@ impl Records {
 
     pub fn stopped(&mut self, process: &Process, is_complete: bool) {
         self.running.retain(|other| other != process);
+        self.recovery.process_is(process.token, process.node, false);
         *self.completed.entry((process.job, process.token)).or_default() += usize::from(is_complete);
     }
 }

@@ -90,6 +90,7 @@ impl Hardware {
         let mut node = wire::node_from(&node).expect("valid");
         let can = Abilities { mps: true, partition: true, reboot: true, diagnose: Some(true) };
         node.host = Some(Host { can, ..Host::at("host".into()) });
+        node.labels.extend([super::training::rack_of(number)]);
         for gpu in &mut node.gpus {
             gpu.uuid = format!("GPU-{number}-{}", gpu.index).as_str().into();
             gpu.kind.model = if gpu.index < 2 { PLAIN_MODEL } else { MIG_MODEL }.into();

@@ -7,6 +7,9 @@ mod changes;
 mod check;
 pub(crate) mod hardware;
 mod node;
+mod recovery;
+mod trainer;
+mod training;
 
 use std::collections::BTreeMap;
 use std::hash::Hasher;
@@ -27,6 +30,8 @@ use crate::{Rng, Run, Totals, witness};
 use changes::Changes;
 use check::{Promise, Records};
 use node::{Launch, Machine};
+use training::Training;
+pub use training::has_training;
 
 const MS: u64 = 1_000;
 const STEP: u64 = 20 * MS;
@@ -57,6 +62,7 @@ struct World {
     admin: Admin,
     operator: Option<Operator>,
     changes: Option<Changes>,
+    training: Option<Training>,
     records: Records,
     scheduling: Scheduling,
     totals: Totals,
@@ -65,7 +71,8 @@ struct World {
 /// With `trace`, prints every event.
 pub fn simulate(seed: u64, trace: bool) -> Run {
     let mut rng = Rng::new(seed);
-    let nodes = rng.within(2..4);
+    let training = Training::of(seed);
+    let nodes = rng.within(2..4) + if training.is_some() { 4 } else { 0 };
     let names: Vec<_> = (0..nodes).map(|number| format!("n{number}").as_str().into()).collect();
     let operator = Operator::of(seed, names.clone(), &mut rng);
     let machines: Vec<_> =
@@ -74,6 +81,7 @@ pub fn simulate(seed: u64, trace: bool) -> Run {
     let admin = Admin::new(seed, names, u64::from(gpus_per_node) * nodes, STORM_ENDS, &mut rng);
     let totals = Totals {
         seeds: 1,
+        seeds_with_training: training.is_some().into(),
         seeds_with_a_policy: admin.has_policy.into(),
         seeds_with_an_operator: operator.is_some().into(),
         seeds_with_sick_hardware: operator.is_some().into(),
@@ -94,6 +102,7 @@ pub fn simulate(seed: u64, trace: bool) -> Run {
         admin,
         operator,
         changes: Changes::of(seed),
+        training,
         records,
         scheduling,
         totals,
@@ -193,6 +202,11 @@ impl World {
         } else if !is_stormy {
             calls = operator::put_all_right(&self.ledger);
         }
+        let recovery = Some(Box::new(training::recovery_policy(self.training.as_ref(), is_stormy)));
+        let current = self.ledger.policy();
+        let base = change.or_else(|| (current.recovery != recovery).then(|| current.clone()));
+        let change = base.map(|policy| Policy { recovery, ..policy });
+        calls.extend(self.training.as_mut().and_then(|training| training.drain(is_stormy, &self.ledger)));
         for call in change.map(Call::SetPolicy).into_iter().chain(calls) {
             witness::order_in(&call).into_iter().for_each(|order| self.tell(order));
             self.leader.submit(admin(), call, None);
@@ -213,6 +227,7 @@ impl World {
             if self.admin.has_policy {
                 (job.ask.request.queue, job.ask.request.class) = Admin::choices(user, &mut self.rng);
             }
+            self.training.iter_mut().for_each(|training| training.choose(&mut job));
             self.leader.submit(caller, Call::Submit(Box::new(job)), None);
         }
         if let Some(call) = self.changes.as_mut().and_then(|changes| changes.act(&self.ledger)) {
@@ -292,6 +307,7 @@ impl World {
             // A job may also wait for another, or for a node, so `progress` judges only a stalled cluster.
             facts.into_iter().filter(|fact| !matches!(fact, Fact::Settled)).for_each(|fact| self.tell(fact));
         }
+        let earlier = self.ledger.clone();
         let refused =
             is_applied.then(|| self.ledger.apply(&Proposal::Batch(batch), &mut effects).err()).flatten();
         for mistake in self.leader.take_mistakes().into_iter().chain(refused) {
@@ -299,6 +315,8 @@ impl World {
         }
         self.totals.log_entries += 1;
         self.note(&effects);
+        let checkers = (&mut self.records.recovery, &mut self.records.findings);
+        training::testify((&earlier, &self.ledger), &effects, checkers, &mut self.totals);
         if dies {
             self.leaderless_until = self.now + self.rng.pick(&[400, 400, 4_000]) * MS;
             self.elect();

@@ -11,6 +11,7 @@ use gpulease::wire;
 
 use super::check::{Process, Records};
 use super::hardware::Hardware;
+use super::trainer::Trainer;
 use super::{MS, Message, STEP};
 use crate::check::{Fact, Way};
 use crate::{Rng, witness};
@@ -27,6 +28,7 @@ pub struct Launch {
     grace: Span,
     process: Process,
     parts: Vec<GpuPart>,
+    trainer: Option<Trainer>,
 }
 
 struct Shim {
@@ -58,6 +60,8 @@ pub struct Machine {
     /// These two are on its disk.
     shims: BTreeMap<FencingToken, Shim>,
     endings: BTreeMap<FencingToken, Ending>,
+    /// Of those endings, as they were at the end.
+    trainers: BTreeMap<FencingToken, Trainer>,
 }
 
 impl Shim {
@@ -125,6 +129,7 @@ impl Machine {
             is_dirty: true,
             shims: BTreeMap::new(),
             endings: BTreeMap::new(),
+            trainers: BTreeMap::new(),
         }
     }
 
@@ -146,7 +151,11 @@ impl Machine {
             let slice = lease.slice_on(&part.node)?;
             let seats = witness::seats_of(lease, [slice]);
             let process = Process { job: lease.id, token: part.token, node: self.agent.id, seats };
-            Some((part.token, Launch { want, grace: lease.grace, process, parts: slice.gpus.clone() }))
+            let trainer = Trainer::of(lease, part.token, lease.slices().iter().position(|it| it == slice)?);
+            Some((
+                part.token,
+                Launch { want, grace: lease.grace, process, parts: slice.gpus.clone(), trainer },
+            ))
         });
         Some(Message::Desired(stamp, launches.collect()))
     }
@@ -196,9 +205,17 @@ impl Machine {
         self.hardware.heal(now, records);
         let clock = Time(now * self.rate / 1_000);
         self.shims.values_mut().for_each(|shim| shim.watch(now, clock, rng, records));
+        for (&token, shim) in self.shims.iter_mut().filter(|(_, shim)| !shim.is_frozen) {
+            let Some(trainer) = &mut shim.launch.trainer else { continue };
+            let before = (trainer.checkpoints(), trainer.activity(false).is_stalled);
+            trainer.run();
+            self.is_dirty |= before != (trainer.checkpoints(), trainer.activity(false).is_stalled);
+            records.recovery.process_is(token, self.agent.id, trainer.shows_progress());
+        }
         for (token, shim) in self.shims.extract_if(.., |_, shim| shim.fate.0 <= now).collect::<Vec<_>>() {
             let (kind, was_noticed) = (shim.fate.1, shim.was_noticed);
             records.stopped(&shim.launch.process, kind == EndingKind::Succeeded && !was_noticed);
+            self.trainers.extend(shim.launch.trainer.map(|trainer| (token, trainer)));
             self.end(
                 token,
                 Ending {
@@ -267,7 +284,7 @@ impl Machine {
                     killed: None,
                 },
             ),
-            (Step::Retire, _) => drop(self.endings.remove(&token)),
+            (Step::Retire, _) => drop((self.endings.remove(&token), self.trainers.remove(&token))),
             (Step::Notice, Some(shim)) => {
                 let Launch { want, grace, parts, .. } = &shim.launch;
                 // One that is fenced is assumed to die when it is killed.
@@ -307,7 +324,11 @@ impl Machine {
             3 if is_share => (1_000, EndingKind::OverLease),
             _ => (5_000, EndingKind::Succeeded),
         };
-        let fate = (now + rng.within(0..longest * MS), kind);
+        let mut fate = (now + rng.within(0..longest * MS), kind);
+        if let Some(trainer) = launch.trainer.as_ref().filter(|_| longest > 100) {
+            fate =
+                trainer.end().map_or((u64::MAX / 2, EndingKind::Failed), |(after, kind)| (now + after, kind));
+        }
         let (token, is_stuck, is_frozen, was_noticed) = (process.token, false, false, false);
         self.shims
             .insert(token, Shim { launch, is_stuck, killed_at: None, fence, is_frozen, was_noticed, fate });
@@ -315,17 +336,32 @@ impl Machine {
 
     fn report(&mut self, now: u64, sent: Time) -> Message {
         self.reported = sent;
+        let running = self
+            .shims
+            .iter()
+            .filter_map(|(&token, it)| Some((token, (it.launch.trainer.as_ref()?, it.was_noticed))));
+        let ended = self.trainers.iter().map(|(&token, trainer)| (token, (trainer, true)));
+        let trainers: BTreeMap<_, _> = running.chain(ended).collect();
+        let saves = |token| trainers.get(&token).map_or(0, |(trainer, _)| trainer.checkpoints());
         let report = Report {
+            activity: trainers
+                .iter()
+                .map(|(&token, (trainer, has_notice))| (token, trainer.activity(*has_notice)))
+                .collect(),
             node: Some(self.hardware.node.clone()),
             findings: Some(self.hardware.findings(sent)),
-            running: self.shims.keys().map(|&token| (token, 0)).collect(),
+            running: self.shims.keys().map(|&token| (token, saves(token))).collect(),
             killed: self
                 .shims
                 .iter()
                 .filter(|(_, it)| it.is_stuck && it.is_killed(now))
                 .map(|it| *it.0)
                 .collect(),
-            ended: self.endings.iter().map(|(&token, ending)| (token, 0, ending.clone())).collect(),
+            ended: self
+                .endings
+                .iter()
+                .map(|(&token, ending)| (token, saves(token), ending.clone()))
+                .collect(),
             ..Report::of(self.hardware.node.name.clone(), self.agent, self.reconciler.stamp())
         };
         Message::Report { sent, report: Box::new(report) }

@@ -4,7 +4,8 @@ mod hardware;
 
 use gpulease::ledger::{Effects, Ledger};
 use gpulease::model::{
-    self, Batch, Cause, Command, GpuNeed, Lease, Outcome, Policy, Quota, Right, Shape, Slice, Span, State,
+    self, Batch, Cause, Command, GpuNeed, Lease, Outcome, Policy, Quota, Right, Shape, Slice, Span,
+    SpareOwner, State,
 };
 
 pub use hardware::{order_in, seats_of, unit_of, units_in};
@@ -12,6 +13,9 @@ pub use hardware::{order_in, seats_of, unit_of, units_in};
 use crate::Totals;
 use crate::check::{Class, Ending, Fact, Need, Part, Queue, Reservation, Resource, Rules, Terms};
 use crate::jobs::hardware::{GPU_MIB, MIG_SLICES, profile};
+
+/// The longest grace of a job that may borrow a spare.
+pub const SPARE_GRACE: u64 = 500_000;
 
 /// Takes `ledger`, as it was before the batch, through one command at a time, so that a change of
 /// policy falls in its place among the grants. `decided` is when the batch was proposed.
@@ -22,6 +26,10 @@ pub fn testify(mut ledger: Ledger, batch: &Batch, decided: u64, totals: &mut Tot
     for command in &batch.commands {
         let (mut effects, of_hardware) =
             (Effects::default(), hardware::facts_of(&ledger, command, decided, totals));
+        let slices_before = match command {
+            Command::Claim { lease, .. } => ledger.lease(*lease).map_or(0, |lease| lease.slices().len()),
+            _ => 0,
+        };
         if ledger.execute(command, &mut effects).is_err() {
             break;
         }
@@ -34,13 +42,21 @@ pub fn testify(mut ledger: Ledger, batch: &Batch, decided: u64, totals: &mut Tot
             Command::Renew(lease) => Some(Fact::Renewed { lease: *lease, decided }),
             Command::SetPolicy(policy) => Some(Fact::Policy(Box::new(rules_of(policy)))),
             Command::EvictForReservation { lease, .. } => Some(Fact::Cleared { lease: *lease }),
-            Command::Claim { lease, claim, victims, displaced, right } => {
+            // A job that only lets go of some of the nodes that it keeps claims nothing.
+            Command::Claim { lease, claim, victims, displaced, right }
+                if claim.slices.len() > slices_before =>
+            {
+                totals.spares_recalled += u64::from(*right == Some(Right::Spare));
+                let is_for_it = |owner: &SpareOwner| !matches!(owner, SpareOwner::Job(id) if id != lease);
+                let spares =
+                    ledger.all_spares().filter(|(owner, _)| claim.kept.is_some() && is_for_it(owner));
+                let spares = spares.flat_map(|(_, it)| &it.all).map(|it| number_of(&it.slice.node)).collect();
                 totals.reclaims += u64::from(*right == Some(Right::Guarantee));
                 totals.reserves_taken_back += u64::from(*right == Some(Right::Reserve));
                 totals.loans_recalled += u64::from(*right == Some(Right::Loan));
                 totals.defragmentations += u64::from(*right == Some(Right::Defragment));
                 let (parts, from) = (parts_of(&claim.slices), [&victims[..], displaced].concat());
-                Some(Fact::Claimed { lease: *lease, parts, from, decided })
+                Some(Fact::Claimed { lease: *lease, parts, from, spares, decided })
             }
             _ => None,
         });
@@ -52,6 +68,8 @@ pub fn testify(mut ledger: Ledger, batch: &Batch, decided: u64, totals: &mut Tot
             }
             totals.requeues += u64::from(matches!(command, Command::RequeueEnded(_)));
             facts.extend(change(before.as_deref(), after, decided, totals));
+            let keeps_resources = after.notice().is_some() && after.notice_to_leave().is_none();
+            facts.extend(keeps_resources.then_some(Fact::Restarts { lease: after.id }));
         }
     }
     facts.extend(has_touched_nodes.then(|| hardware::shown(&ledger)));
@@ -72,6 +90,9 @@ fn change(before: Option<&Lease>, after: &Lease, decided: u64, totals: &mut Tota
         return Some(Fact::Submitted { lease, request, terms: terms_of(after), decided });
     };
     match &after.state {
+        State::Queued { claim: Some(claim), .. } if claim.kept.is_some() => {
+            Some(Fact::Keeps { lease, parts: parts_of(&claim.slices) })
+        }
         State::Queued { claim: Some(claim), .. } => {
             claim.is_backfill_reservation.then(|| Fact::Gathers { lease, parts: parts_of(&claim.slices) })
         }
