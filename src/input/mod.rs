@@ -10,6 +10,7 @@ mod models;
 pub mod moments;
 mod nodes;
 mod policy;
+#[cfg(feature = "program")]
 mod recovery;
 mod requests;
 mod table;
@@ -31,6 +32,7 @@ pub use nodes::{
     stand_in_uuid,
 };
 pub use policy::{date, instant, parse_policy, policy_json, policy_settings, policy_text};
+#[cfg(feature = "program")]
 pub use recovery::RecoveryFlags;
 pub use requests::parse_requests;
 pub use text::{Source, decode};

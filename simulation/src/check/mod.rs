@@ -9,6 +9,7 @@ mod hardware;
 mod marks;
 mod policy;
 mod progress;
+pub mod recovery;
 mod replicas;
 mod room;
 mod rules;

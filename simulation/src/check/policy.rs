@@ -9,9 +9,9 @@
 //! - `passed`: where the order is by age, no user gets ahead of another's older, equal request without that right.
 
 use super::books::{Books, Entry, Phase};
+use super::recovery::SPARE_GRACE;
 use super::terms::is_cut_short;
 use super::{Fact, Part, Report};
-use crate::witness::SPARE_GRACE;
 
 pub(super) fn observe(books: &Books, fact: &Fact, report: &mut impl Report) {
     match fact {

@@ -33,7 +33,9 @@ impl Sharing {
                 }
                 self.held.insert(*lease, seats.clone());
             }
-            Fact::Waits { lease, .. } | Fact::Ended { lease, .. } => _ = self.held.remove(lease),
+            Fact::Waits { lease, .. } | Fact::Keeps { lease, .. } | Fact::Ended { lease, .. } => {
+                _ = self.held.remove(lease)
+            }
             _ => {}
         }
     }

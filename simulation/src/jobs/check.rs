@@ -35,7 +35,7 @@ pub struct Records {
     /// How many frozen attempts have gone on, and how many have been killed.
     pub thaws: u64,
     pub killed_frozen: u64,
-    pub recovery: super::recovery::Recovery,
+    pub recovery: crate::check::recovery::Recovery,
     promises: BTreeMap<u64, Promise>,
     running: Vec<Process>,
     /// The tokens and nodes of those that have their GPUs and do nothing: frozen, or killed and not yet dead.

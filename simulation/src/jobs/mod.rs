@@ -7,7 +7,6 @@ mod changes;
 mod check;
 pub(crate) mod hardware;
 mod node;
-mod recovery;
 mod trainer;
 mod training;
 

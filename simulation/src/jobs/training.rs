@@ -11,8 +11,8 @@ use gpulease::model::{
     Span, SpareOwner, SparePool, Stall, Unit,
 };
 
-use super::recovery::{Grant, HOLD, Recovery};
 use super::trainer::{HOPELESS, SOUND};
+use crate::check::recovery::{Grant, HOLD, Recovery, SPARE_GRACE};
 use crate::check::{Findings, Resource};
 use crate::{Rng, Totals, witness};
 
@@ -40,7 +40,7 @@ pub fn recovery_policy(training: Option<&Training>, is_stormy: bool) -> Recovery
     RecoveryPolicy {
         hold: Span(HOLD),
         quiet_after: Span::millis(500),
-        spare_grace: Span(witness::SPARE_GRACE),
+        spare_grace: Span(SPARE_GRACE),
         max_spares: Ppm::WHOLE,
         pools: pool.map(|pool| ("all".into(), pool)).into_iter().collect(),
     }
@@ -113,6 +113,12 @@ pub(super) fn testify(
     totals: &mut Totals,
 ) {
     let is_calm = |lease: &Lease| is_plain(earlier, lease) && is_plain(ledger, lease);
+    // Claims end on a node that is back with other hardware, or with its GPUs in another order.
+    let has_changed = |node: &NodeName| {
+        earlier.node(node).map(|state| &state.hardware) != ledger.node(node).map(|state| &state.hardware)
+    };
+    let is_unchanged =
+        |node: &NodeName| is_sound(earlier, node) && is_sound(ledger, node) && !has_changed(node);
     for event in &effects.events {
         totals.quiet_flags += u64::from(matches!(event.kind, EventKind::Quiet(_)));
         if let (EventKind::Displaced { .. } | EventKind::Updated | EventKind::Paused(_), Some(job)) =
@@ -142,8 +148,7 @@ pub(super) fn testify(
                         Some(Cause::FailedOn(_) | Cause::Hung(_))
                     )
                     && matches!(cause, Some(Cause::FailedOn(_) | Cause::Hung(_)));
-                let is_sound =
-                    |slice: &&Slice| is_sound(earlier, &slice.node) && is_sound(ledger, &slice.node);
+                let is_sound = |slice: &&Slice| is_unchanged(&slice.node);
                 let is_owed = has_failed
                     && after.is_queued()
                     && is_calm(before)
@@ -205,7 +210,7 @@ pub(super) fn testify(
             }
         }
     }
-    let unsound = ledger.nodes("").filter(|state| !is_sound(ledger, &state.node.name));
+    let unsound = ledger.nodes("").filter(|state| !is_unchanged(&state.node.name));
     unsound.for_each(|state| {
         checkers.out_of_service(witness::unit_of(&Unit::Node(state.node.name.clone())).node())
     });

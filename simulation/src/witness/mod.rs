@@ -14,9 +14,6 @@ use crate::Totals;
 use crate::check::{Class, Ending, Fact, Need, Part, Queue, Reservation, Resource, Rules, Terms};
 use crate::jobs::hardware::{GPU_MIB, MIG_SLICES, profile};
 
-/// The longest grace of a job that may borrow a spare.
-pub const SPARE_GRACE: u64 = 500_000;
-
 /// Takes `ledger`, as it was before the batch, through one command at a time, so that a change of
 /// policy falls in its place among the grants. `decided` is when the batch was proposed.
 pub fn testify(mut ledger: Ledger, batch: &Batch, decided: u64, totals: &mut Totals) -> Vec<Fact> {

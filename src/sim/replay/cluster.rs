@@ -8,7 +8,7 @@ use crate::leader::{self, Call};
 use crate::ledger::{Ledger, Violation};
 use crate::model::{
     Abilities, Agent, Ask, Blob, BlobId, Caller, Command, FORMAT, Host, JobAsk, JobSpec, LeaseId, Node,
-    OnLost, Policy, Request, Role, Shape, Shared, Span, Submission, Time, TracedJob, limits,
+    OnLost, Policy, RecoveryPolicy, Request, Role, Shape, Shared, Span, Submission, Time, TracedJob, limits,
 };
 use crate::schedule::Planner;
 
@@ -42,7 +42,10 @@ impl Cluster {
             changed: BTreeSet::new(),
         };
         let policy = match baseline {
-            Some(_) => Policy { default_grace: policy.default_grace, ..Policy::default() },
+            Some(_) => {
+                let recovery = Some(Box::new(RecoveryPolicy { hold: Span(0), ..RecoveryPolicy::DEFAULT }));
+                Policy { default_grace: policy.default_grace, recovery, ..Policy::default() }
+            }
             None => policy.clone(),
         };
         // A trace has what its cluster accepted, so only the bounds that the policy itself sets refuse a job.

@@ -52,7 +52,7 @@ fn a_whole_gang_leaves_a_sick_gpu_without_using_a_retry_whichever_node_fails_fir
         rig.xid("a-0", 119);
         rig.end_on(id, first, Failed, false);
         rig.end_on(id, second, Failed, false);
-        assert_eq!((rig.place(id).as_str(), rig.retries_used(id)), ("b-0 c-0", 0));
+        assert_eq!((rig.place(id).as_str(), rig.retries_used(id)), ("c-0 b-0", 0));
         assert!(
             rig.lease(id).job.as_ref().unwrap().past[0].to_string().starts_with("GPU a/0 is sick: Xid 119")
         );

@@ -163,6 +163,15 @@ impl Fleet {
         self.stop(id);
     }
 
+    /// Returns how many GPUs have been checked.
+    fn pass_diagnostic(&mut self, name: &str) -> usize {
+        let treated: Vec<_> =
+            self.report(name, |_| {}).chores.diagnoses.into_iter().map(|id| (id, None)).collect();
+        let count = treated.len();
+        self.report(name, |report| report.findings = Some(Findings { treated, ..Findings::default() }));
+        count
+    }
+
     /// The node of this rank goes silent for the job's TTL, and the other ranks stop.
     fn lose_rank(&mut self, id: LeaseId, rank: usize) -> String {
         let name = self.nodes(id)[rank].clone();

@@ -31,6 +31,7 @@ fn restarts_after_a_checkpoint_use_no_retry_and_a_loop_without_one_ends_the_job(
     for _ in 0..5 {
         fleet.checkpoint(id);
         fleet.crash_on(id, "n0");
+        fleet.pass_diagnostic("n0");
         assert_eq!((fleet.lease(id).is_running(), fleet.job(id).retries_used), (true, 0));
     }
     fleet.crash_on(id, "n0");
@@ -48,6 +49,7 @@ fn a_job_that_saves_and_crashes_at_once_does_not_loop_for_ever() {
     while fleet.lease(id).is_running() && fleet.job(id).attempts_over() < 100 {
         fleet.checkpoint(id);
         fleet.crash_on(id, "n0");
+        fleet.pass_diagnostic("n0");
     }
     assert_eq!(fleet.job(id).attempts_over(), limits::FREE_SHORT_RESTARTS + 2);
 }
@@ -112,10 +114,8 @@ fn a_node_behind_two_crashes_is_checked_and_kept_from_that_job_alone() {
     assert!(fleet.lease(id).is_running() && !fleet.nodes(id).contains(&suspect));
 
     let other = fleet.submit("bob", gang(1));
-    let diagnoses = fleet.report(&suspect, |_| {}).chores.diagnoses;
-    assert!(diagnoses.len() == 2 && fleet.lease(other).is_queued());
-    let treated = diagnoses.into_iter().map(|id| (id, None)).collect();
-    fleet.report(&suspect, |report| report.findings = Some(Findings { treated, ..Findings::default() }));
+    assert!(fleet.lease(other).is_queued());
+    assert_eq!(fleet.pass_diagnostic(&suspect), 2);
     assert_eq!(fleet.nodes(other), [suspect.as_str()]);
     let marks = fleet.cluster.replica.marks(&Unit::Gpu(format!("{suspect}-0").as_str().into())).unwrap();
     assert!(marks.health.verdict.is_none() && marks.health.came_back.is_none());

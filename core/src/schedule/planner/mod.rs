@@ -139,6 +139,13 @@ impl Planner {
         if let Command::Withdraw { unit: Unit::Node(name), .. } = &command {
             self.drains.insert((Time(0), name.clone()));
         }
+        // A node that comes back must be considered as a spare before the queue gets it.
+        if matches!(
+            command,
+            Command::Open(_) | Command::Withdraw { .. } | Command::SetHealth { .. } | Command::SetPolicy(_)
+        ) {
+            self.spares_due = Time(0);
+        }
         self.spent += command.weight().max(work_of(&effects));
         self.commands.push(command);
         if may_change_calendar_state {

@@ -63,10 +63,10 @@ impl Planner {
     fn start_pass(&mut self) {
         self.order.forget();
         self.alarm.set(Time::NEVER);
-        self.review_backfill_reservations();
-        self.pass = Pass { stage: Stage::UnderWay, again: self.pass.again, ..Pass::default() };
         self.restart_gangs();
         self.review_spares();
+        self.review_backfill_reservations();
+        self.pass = Pass { stage: Stage::UnderWay, again: self.pass.again, ..Pass::default() };
         let mut lines = 0;
         for (lease, since) in self.pending_jobs.heads() {
             let place = self.order.place_of(&self.pending_jobs, &Candidate::of(&self.ledger, lease), since);

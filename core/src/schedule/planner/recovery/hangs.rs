@@ -33,7 +33,8 @@ pub struct Watch {
 struct Seen {
     age: Span,
     state: NodeState,
-    last_progress: Time,
+    heard: Time,
+    quiet: Span,
     typical_step: Option<Span>,
 }
 
@@ -114,9 +115,11 @@ impl Planner {
             is_saving: activity.is_saving,
         };
         let is_due = before.is_none_or(|before| before.state != state) || now >= watch.reviewed + REVIEW;
-        let last_progress = Time(now.0.saturating_sub(activity.quiet.0));
         let typical_step = activity.steps.and_then(|steps| steps.typical);
-        watch.nodes.insert(part.node.clone(), Seen { age: activity.age, state, last_progress, typical_step });
+        watch.nodes.insert(
+            part.node.clone(),
+            Seen { age: activity.age, state, heard: now, quiet: activity.quiet, typical_step },
+        );
         if is_due {
             watch.reviewed = now;
         }
@@ -136,7 +139,8 @@ impl Planner {
         let has_steps = all.iter().any(|(_, seen)| seen.state.has_steps);
         let counted = || all.iter().map(|(_, seen)| seen).filter(|seen| seen.state.has_steps == has_steps);
         let is_saving = all.iter().any(|(_, seen)| seen.state.is_saving);
-        let quiet = self.ledger.now() - counted().map(|seen| seen.last_progress).max().unwrap_or(Time::NEVER);
+        let quiet =
+            counted().map(|seen| self.ledger.now() + seen.quiet - seen.heard).min().unwrap_or_default();
         // What a silent node said last may be out of date, and the job's TTL deals with such a node.
         let is_in_touch = |(node, _): &(&NodeName, _)| {
             self.ledger.node(node).and_then(|it| it.session.as_ref()).is_some_and(|it| !it.is_silent)

@@ -1,4 +1,4 @@
-//! Judges hangs, restarts, replacements and spares, with no code or type from gpulease. Times are the cluster's.
+//! Judges hangs, restarts, replacements and spares. Times are the cluster's.
 //!
 //! - `false-hang`: no attempt is stopped as hung while one of its processes shows progress.
 //! - `in-between`: the sound GPUs of a gang that has failed go to no job of its priority or less while it may restart.
@@ -12,10 +12,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::MS;
-use crate::check::{Findings, Moment, Resource, Unit};
-use crate::witness::SPARE_GRACE;
+use super::{Findings, Moment, Resource, Unit};
 
+const MS: u64 = 1_000;
+/// The longest grace of a job that may borrow a spare.
+pub const SPARE_GRACE: u64 = 500 * MS;
 pub const HOLD: u64 = 1_000 * MS;
 /// A deadline is acted on in the first batch after it, and a batch may be this much later than the one before.
 const LATENESS: u64 = 1_100 * MS;
