@@ -53,7 +53,7 @@ pub struct Member {
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Tuning {
-    /// Heartbeats come at this interval. A follower calls an election after eight to ten times as long.
+    /// Heartbeats come at this interval. The followers replace a leader that is silent for six times as long.
     pub heartbeat_ms: u64,
     /// A snapshot is taken after this many log entries: sooner if they are large, later if the ledger is.
     pub snapshot_entries: u64,

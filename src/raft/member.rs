@@ -7,16 +7,17 @@ use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use openraft::async_runtime::WatchReceiver;
-use openraft::{BasicNode, Config, LinearizerOption, SnapshotPolicy};
+use openraft::{BasicNode, Config, Instant, LinearizerOption, RaftMetrics, SnapshotPolicy};
 use tokio::sync::{Mutex, Notify, watch};
 
 use super::checkpoints::Checkpoints;
 use super::digests::Digests;
 use super::membership::rejoin;
+use super::network::contact::Contact;
 use super::store::data_dir::Storage;
 use super::store::log::Log;
 use super::store::snapshot::SnapshotFile;
-use super::{Applied, DataDir, LogId, Peers, Raft, Replica, Threads, Vote, pb};
+use super::{Applied, DataDir, LogId, Peers, Raft, Replica, Threads, Types, Vote, pb};
 use crate::config::{CoordinatorConfig, Tuning};
 use crate::history::History;
 use crate::model::Format;
@@ -24,6 +25,8 @@ use crate::model::planted::Bug;
 
 /// How long a quorum has to confirm a leader, in heartbeats.
 const CONFIRM_BEATS: u32 = 12;
+/// For so many heartbeats after a quorum has answered a leader, openraft takes its writes and refuses votes for others.
+const LEASE_BEATS: u32 = 5;
 const SNAPSHOT_TIMEOUT_MS: u64 = 600_000;
 /// Entries kept behind a snapshot, so that a follower that is a moment behind does not need it.
 const KEPT_ENTRIES: u64 = 256;
@@ -48,7 +51,8 @@ pub struct Member {
     pub(super) scrub_through: Arc<AtomicU64>,
     scrub_within: Duration,
     snapshot_due: Arc<Notify>,
-    heartbeat: Duration,
+    pub(super) heartbeat: Duration,
+    pub(super) contact: Contact,
     digests: Digests,
     pub(super) dir: DataDir,
 }
@@ -57,8 +61,9 @@ fn raft_config(Tuning { heartbeat_ms, snapshot_entries, .. }: Tuning, may_stand:
     let config = Config {
         heartbeat_interval: heartbeat_ms,
         // A follower waits out the leader's lease, which is the maximum, and then one random timeout.
+        // `failover` mostly holds the election sooner.
         election_timeout_min: 3 * heartbeat_ms,
-        election_timeout_max: 5 * heartbeat_ms,
+        election_timeout_max: u64::from(LEASE_BEATS) * heartbeat_ms,
         enable_elect: may_stand,
         enable_pre_vote: Some(true),
         enable_leader_restore: Some(false),
@@ -114,6 +119,7 @@ impl Member {
             scrub_within: config.tuning.scrub_within(),
             snapshot_due,
             heartbeat,
+            contact: Contact::default(),
             digests,
             history,
             max_format,
@@ -175,6 +181,22 @@ impl Member {
             tokio::time::timeout(2 * patience, self.raft.ensure_linearizable(read_index)).await,
             Ok(Ok(_))
         )
+    }
+
+    /// Whether this member leads, and a quorum has answered it lately. That trusts a clock, so no read may rely on it.
+    pub fn has_quorum(&self) -> bool {
+        self.shows_quorum(&self.raft.metrics().borrow_watched())
+    }
+
+    /// The same, but it waits for that for up to `limit`.
+    pub async fn await_quorum(&self, limit: Duration) -> bool {
+        self.raft.wait(Some(limit)).metrics(|metrics| self.shows_quorum(metrics), "quorum").await.is_ok()
+    }
+
+    fn shows_quorum(&self, metrics: &RaftMetrics<Types>) -> bool {
+        let leads_alone = metrics.state.is_leader() && metrics.membership_config.voter_ids().eq([self.id]);
+        leads_alone
+            || metrics.last_quorum_acked.is_some_and(|acked| acked.elapsed() < self.heartbeat * LEASE_BEATS)
     }
 
     /// The vote, and the last entry that this member may have acknowledged.

@@ -10,6 +10,7 @@ mod convert;
 mod digests;
 mod divergence;
 mod events;
+mod failover;
 mod machine;
 mod member;
 mod membership;

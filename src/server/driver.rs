@@ -109,14 +109,16 @@ impl Driver {
     async fn drive(&mut self) {
         let mut ticks = tokio::time::interval(FOLLOW);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let mut grace_end = Instant::now();
+        let (mut grace_end, mut contact) = (Instant::now(), self.member.contact_changes());
         while self.member.divergence().is_none() {
             let leading = self.leading();
-            let leader = self.metrics.borrow_watched().current_leader.filter(|&leader| leader != self.id);
+            let leader = self.followed();
             if leading.is_none() || Instant::now() >= grace_end {
                 self.set_route(leader.map_or(Route::Unknown, Route::Leader));
             }
             if let Some(leading) = leading {
+                // Raft refuses a new leader's writes until a quorum has answered it.
+                let had_quorum = self.member.await_quorum(REOPEN).await;
                 if let Some(leader) = self.open(leading, grace_end).await {
                     self.set_route(Route::Here);
                     self.lead(leader, leading).await;
@@ -125,7 +127,9 @@ impl Driver {
                         continue;
                     }
                 }
-                sleep(REOPEN).await;
+                if had_quorum {
+                    sleep(REOPEN).await;
+                }
                 while let Ok(submission) = self.calls.try_recv() {
                     turn_away([submission.ticket], "the leader has lost its quorum");
                 }
@@ -133,6 +137,8 @@ impl Driver {
             }
             tokio::select! {
                 changed = self.metrics.changed() => if changed.is_err() { return },
+                // The standby catches up during the election, and not after it.
+                _ = contact.changed() => if leader.is_some() && self.followed().is_none() { ticks.reset_immediately() },
                 Some(submission) = self.calls.recv() => turn_away([submission.ticket], "the leader has changed"),
                 _ = ticks.tick() => if self.standby.as_ref().is_none_or(JoinHandle::is_finished) {
                     let (mut standby, ledger) = (self.take_standby().await, self.member.replica.applied().ledger);
@@ -154,6 +160,14 @@ impl Driver {
     fn leading(&self) -> Option<LeaderId> {
         let metrics = self.metrics.borrow_watched();
         (metrics.state.is_leader() && metrics.vote.committed).then_some(metrics.vote.leader_id)
+    }
+
+    /// The other coordinator that leads. Calls are not sent to one that is lost: they wait for its successor.
+    fn followed(&self) -> Option<u64> {
+        let metrics = self.metrics.borrow_watched();
+        // The metrics lag, so they may still name a lost leader when this member has already voted for another.
+        let is_lost = self.member.has_lost(metrics.vote);
+        metrics.current_leader.filter(|&leader| leader != self.id && !is_lost)
     }
 
     fn set_route(&self, route: Route) {

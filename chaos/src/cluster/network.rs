@@ -1,4 +1,4 @@
-//! A TCP proxy on every link, so that each can be cut, slowed or reset by itself.
+//! A TCP proxy on every link, so that each can be cut, slowed, reset or made to refuse by itself.
 //!
 //! A cut holds bytes back, as TCP does when packets are lost, so they arrive late once it heals.
 
@@ -7,6 +7,7 @@ use std::io;
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use gpulease::local::Port;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::net::{TcpListener, TcpStream};
@@ -27,12 +28,14 @@ pub struct Link {
     pub delay: Duration,
     /// Each increase resets every open connection.
     pub resets: u64,
+    /// Open connections are reset, and nothing listens for new ones.
+    pub refuses: bool,
 }
 
 #[derive(Default)]
 pub struct Network {
     links: BTreeMap<(MemberId, MemberId), watch::Sender<Link>>,
-    proxies: JoinSet<()>,
+    proxies: JoinSet<io::Result<()>>,
 }
 
 impl Network {
@@ -43,17 +46,12 @@ impl Network {
         to: MemberId,
         target: SocketAddr,
     ) -> io::Result<SocketAddr> {
-        let listener = TcpListener::bind("127.0.0.1:0").await?;
+        let port = Port::reserve(0)?;
+        let listener = TcpListener::bind(("127.0.0.1", port.number())).await?;
         let address = listener.local_addr()?;
         let (sender, link) = watch::channel(Link::default());
         self.links.insert((from, to), sender);
-        self.proxies.spawn(async move {
-            let mut connections = JoinSet::new();
-            while let Ok((caller, _)) = listener.accept().await {
-                connections.spawn(relay(caller, target, link.clone()));
-                while connections.try_join_next().is_some() {}
-            }
-        });
+        self.proxies.spawn(proxy(port, listener, target, link));
         Ok(address)
     }
 
@@ -77,8 +75,41 @@ impl Network {
         self.cut(|from, to| from != CLIENTS && to != CLIENTS && side.contains(&from) != side.contains(&to));
     }
 
+    /// Refuses the connections that one side opens to another if `is_refused` says so.
+    pub fn refuse(&self, is_refused: impl Fn(MemberId, MemberId) -> bool) {
+        self.change(|from, to, link| link.refuses |= is_refused(from, to));
+    }
+
+    /// Refuses all connections between `id` and the other coordinators.
+    pub fn refuse_peers_of(&self, id: MemberId) {
+        self.refuse(|from, to| from != CLIENTS && (from == id || to == id));
+    }
+
     pub fn heal(&self) {
         self.change(|_, _, link| *link = Link { resets: link.resets, ..Link::default() });
+    }
+}
+
+/// `port` keeps the number while the link refuses.
+async fn proxy(
+    port: Port,
+    mut listener: TcpListener,
+    target: SocketAddr,
+    link: watch::Receiver<Link>,
+) -> io::Result<()> {
+    let (mut connections, mut watcher) = (JoinSet::new(), link.clone());
+    loop {
+        loop {
+            tokio::select! {
+                biased;
+                _ = watcher.wait_for(|link| link.refuses) => break,
+                accepted = listener.accept() => drop(connections.spawn(relay(accepted?.0, target, link.clone()))),
+            }
+            while connections.try_join_next().is_some() {}
+        }
+        drop(listener);
+        watcher.wait_for(|link| !link.refuses).await.map_err(io::Error::other)?;
+        listener = TcpListener::bind(("127.0.0.1", port.number())).await?;
     }
 }
 
@@ -92,7 +123,7 @@ async fn relay(caller: TcpStream, target: SocketAddr, link: watch::Receiver<Link
         (caller.into_split(), callee.into_split());
     let requests = pump(from_caller, &mut to_callee, link.clone(), |link| link.holds_requests);
     let responses = pump(from_callee, &mut to_caller, link, |link| link.holds_responses);
-    let reset = async { drop(watcher.wait_for(|link| link.resets != resets).await) };
+    let reset = async { drop(watcher.wait_for(|link| link.resets != resets || link.refuses).await) };
     tokio::select! {
         ended = async { tokio::try_join!(requests, responses) } => return ended.map(drop),
         () = reset => {}
@@ -157,6 +188,17 @@ mod tests {
         assert!(timeout(Duration::from_millis(100), callee.read_u8()).await.is_err());
         network.heal();
         assert_eq!(callee.read_u8().await.unwrap(), 1);
+    }
+
+    #[tokio::test]
+    async fn a_link_that_refuses_resets_its_connections_and_takes_new_ones_once_it_heals() {
+        let (network, mut caller, _callee) = linked().await;
+        let address = caller.peer_addr().unwrap();
+        network.refuse(|from, _| from == 1);
+        assert_eq!(caller.read_u8().await.unwrap_err().kind(), io::ErrorKind::ConnectionReset);
+        assert_eq!(TcpStream::connect(address).await.unwrap_err().kind(), io::ErrorKind::ConnectionRefused);
+        network.heal();
+        crate::wait::until("a connection", async || TcpStream::connect(address).await.ok()).await.unwrap();
     }
 
     #[tokio::test]

@@ -88,6 +88,20 @@ impl Stage {
                 network.split(&[leader]);
                 injected(format!("{leader}"), LONG_MS)
             }
+            Fault::RefuseLeader => {
+                network.refuse_peers_of(leader);
+                injected(format!("{leader}"), BRIEF_MS)
+            }
+            Fault::BadLink => {
+                let (follower, refuses) = (followers[0], rng.bool());
+                let is_bad = |from, to| [(leader, follower), (follower, leader)].contains(&(from, to));
+                match refuses {
+                    true => network.refuse(is_bad),
+                    false => network.cut(is_bad),
+                }
+                let state = if refuses { "refuses" } else { "is cut" };
+                injected(format!("{leader} to {follower} {state}"), LONG_MS)
+            }
             Fault::Partition => {
                 network.split(&all[..minority]);
                 injected(format!("{:?} from the rest", &all[..minority]), LONG_MS)

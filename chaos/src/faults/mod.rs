@@ -27,6 +27,10 @@ pub enum Fault {
     PauseHolder,
     /// Clients still reach it.
     IsolateLeader,
+    /// The leader's links to the other coordinators refuse, so that they take it for crashed. Clients still reach it.
+    RefuseLeader,
+    /// The link between the leader and one follower refuses, or is cut.
+    BadLink,
     /// Cuts off a random minority.
     Partition,
     /// One coordinator cannot send, or receive, or call, or be called.

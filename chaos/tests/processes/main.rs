@@ -1,5 +1,6 @@
 //! Tests on real coordinators. They mostly wait, so two fit a small machine at once.
 
+mod failover;
 mod large;
 mod replication;
 mod seeded;
@@ -8,6 +9,7 @@ use std::path::PathBuf;
 use std::sync::LazyLock;
 
 use anyhow::{Result, bail, ensure};
+use gpulease::config::Tuning;
 use gpulease_chaos::check::{self, Counts, Demands};
 use gpulease_chaos::cluster::Setup;
 use gpulease_chaos::history::{Answer, Lease, Op, Want};
@@ -35,8 +37,12 @@ fn setup(members: u64) -> Setup {
 
 /// Plays `script` on three new coordinators, and then has every checker judge what was recorded.
 async fn judged(snapshot_entries: u64, script: impl AsyncFnOnce(&mut Stage) -> Result<()>) -> Result<()> {
+    judged_with(Tuning { snapshot_entries, ..Tuning::default() }, script).await
+}
+
+async fn judged_with(tuning: Tuning, script: impl AsyncFnOnce(&mut Stage) -> Result<()>) -> Result<()> {
     let _place = places(1).await;
-    let (dir, mut stage) = start(snapshot_entries).await?;
+    let (dir, mut stage) = start(tuning).await?;
     stage.observe();
     let played = script(&mut stage).await;
     let history = stage.finish(played).await;
@@ -55,16 +61,15 @@ async fn unjudged(snapshot_entries: u64, script: impl AsyncFnOnce(&mut Stage) ->
 }
 
 async fn play(snapshot_entries: u64, script: impl AsyncFnOnce(&mut Stage) -> Result<()>) -> Result<()> {
-    let (dir, mut stage) = start(snapshot_entries).await?;
+    let (dir, mut stage) = start(Tuning { snapshot_entries, ..Tuning::default() }).await?;
     let played = script(&mut stage).await;
     stage.cluster.heal().and(played).map_err(|error| error.context(format!("see {}", dir.display())))?;
     drop(stage);
     Ok(std::fs::remove_dir_all(dir)?)
 }
 
-async fn start(snapshot_entries: u64) -> Result<(PathBuf, Stage)> {
-    let (dir, mut setup) = (run::new_dir(&out(), "scenario")?, setup(3));
-    setup.tuning.snapshot_entries = snapshot_entries;
+async fn start(tuning: Tuning) -> Result<(PathBuf, Stage)> {
+    let (dir, setup) = (run::new_dir(&out(), "scenario")?, Setup { tuning, ..setup(3) });
     Ok((dir.clone(), Stage::start(&dir, &setup).await?))
 }
 

@@ -28,8 +28,16 @@ async fn three_coordinators_keep_every_rule_under_every_fault() -> Result<()> {
 
 #[tokio::test]
 async fn five_coordinators_keep_every_rule_under_kills_and_partitions() -> Result<()> {
-    let faults =
-        [KillLeader, KillFollower, IsolateLeader, Partition, BridgePartition, PowerLossAll, WipeFollower];
+    let faults = [
+        KillLeader,
+        KillFollower,
+        RefuseLeader,
+        IsolateLeader,
+        Partition,
+        BridgePartition,
+        PowerLossAll,
+        WipeFollower,
+    ];
     passes(5, &faults, 2).await
 }
 

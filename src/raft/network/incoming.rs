@@ -72,8 +72,12 @@ impl Peer for PeerService {
         &self,
         call: Request<Streaming<pb::AppendRequest>>,
     ) -> Result<Response<Self::AppendStream>> {
-        let acceptable = |member: &mut Arc<Member>, request: Result<_>| {
+        let mut stream = self.0.contact.new_stream();
+        let acceptable = move |member: &mut Arc<Member>, request: Result<_>| {
             let request = request.ok().and_then(|request| convert::append_from(request).ok());
+            if let Some(request) = &request {
+                stream.note_append(request.vote);
+            }
             ready(request.filter(|request| member.accepts_append(request)))
         };
         self.check_serving()?;
@@ -133,6 +137,14 @@ impl Peer for PeerService {
         let request = TransferLeaderRequest::new(convert::required(from)?, to, last.map(Into::into));
         self.0.raft.handle_transfer_leader(request).await.map_err(failed)?.map_err(failed)?;
         Ok(Response::new(pb::TransferResponse {}))
+    }
+
+    async fn check_leader(
+        &self,
+        call: Request<pb::CheckLeaderRequest>,
+    ) -> Result<Response<pb::CheckLeaderResponse>> {
+        let leader = convert::required(call.into_inner().leader)?;
+        Ok(Response::new(self.0.check_leader(leader).await))
     }
 
     async fn describe(&self, _: Request<pb::DescribeRequest>) -> Result<Response<pb::Description>> {

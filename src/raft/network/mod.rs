@@ -1,5 +1,6 @@
 //! Calls between coordinators.
 
+pub mod contact;
 pub mod incoming;
 pub mod outgoing;
 pub mod peers;
