@@ -61,12 +61,24 @@ class Cluster:
     def _pid(self, coordinator):
         return int((self.directory / f"coordinator-{coordinator}/pid").read_text())
 
-    def kill_leader(self):
+    def _leaders_pid(self):
         def leader_of_all():
             status = gpulease.Client().call("Status")
             return all(it["role"] in ("leader", "follower") for it in status["coordinators"]) and status.get("leader")
 
-        os.kill(self._pid(until(leader_of_all)), signal.SIGKILL)
+        return self._pid(until(leader_of_all))
+
+    def kill_leader(self):
+        os.kill(self._leaders_pid(), signal.SIGKILL)
+
+    @contextlib.contextmanager
+    def stalled_leader(self):
+        pid = self._leaders_pid()
+        os.kill(pid, signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            os.kill(pid, signal.SIGCONT)
 
     @contextlib.contextmanager
     def frozen(self):

@@ -1,11 +1,13 @@
 import itertools
 import os
 import signal
+from unittest import mock
 
 import pytest
 from support import numbers_from, until
 
 import gpulease
+from gpulease import _config, _transport
 
 
 def test_a_holder_that_is_cut_off_is_killed_within_its_ttl_and_calls_say_what_they_know(cluster, python):
@@ -25,6 +27,21 @@ def test_a_holder_that_is_cut_off_is_killed_within_its_ttl_and_calls_say_what_th
         assert holder.wait(timeout=1.5) == -signal.SIGKILL
     assert change.value.may_have_taken_effect and not read.value.may_have_taken_effect
     assert "could not be renewed in time" in holder.stderr.read()
+
+
+@pytest.mark.parametrize("is_connected", [True, False])
+def test_a_call_leaves_a_stalled_leader_for_its_successor_and_does_not_time_out_first(cluster, is_connected):
+    transport, failures = _transport.Transport(_config.find(None)), []
+    # The first answer names the leader, and the second leaves a connection to it.
+    for _ in range(2):
+        transport.call("WhoAmI", {}, timeout=30)
+    stalled, pass_over = transport._endpoints.current, transport._endpoints.pass_over
+    transport._endpoints.pass_over = lambda failed: failures.append(failed) or pass_over(failed)
+    if not is_connected:
+        _transport._close_all(*transport._idle.values())
+    with cluster.stalled_leader(), mock.patch.object(_transport, "_PATIENCE", 5):
+        assert transport.call("WhoAmI", {}, timeout=30)["user"] == "admin"
+    assert stalled not in [*failures, transport._endpoints.current]
 
 
 def test_a_lease_a_watch_a_log_and_an_executor_go_on_when_the_leader_is_killed(cluster, tmp_path):

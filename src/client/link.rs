@@ -10,6 +10,7 @@ use tonic::metadata::MetadataMap;
 use tonic::transport::Channel;
 use tonic::{Request, Response, Result, Status};
 
+use super::retry::Lookout;
 use crate::model::limits;
 use crate::wire::api::broker_client::BrokerClient;
 use crate::wire::api::bundled_call::Call;
@@ -26,6 +27,7 @@ type Waiting = (Call, oneshot::Sender<Option<Answer>>);
 pub(super) struct Link {
     pub address: String,
     pub channel: Channel,
+    pub lookout: Lookout,
     /// Renewals are apart, so that they never wait for the answer to a request.
     waiting: [Mutex<Vec<Waiting>>; 2],
     /// The channel's. A caller's own might end before a flush, which would leave all later calls waiting.
@@ -37,6 +39,7 @@ impl Link {
         Arc::new(Link {
             address: address.into(),
             channel,
+            lookout: Lookout::default(),
             waiting: Default::default(),
             runtime: Handle::current(),
         })

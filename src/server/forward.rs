@@ -30,6 +30,9 @@ use crate::wire::{
 const FORWARDED: &str = "gpulease-forwarded";
 /// How long a call waits for an election to end.
 const ELECTION_WAIT: Duration = Duration::from_millis(250);
+const NO_LEADER: &str = "there is no leader: a majority of the coordinators must be up and in touch";
+/// Each coordinator answers these for itself.
+const NEVER_PASSED_ON: [&str; 2] = ["/Status", "/FindLeader"];
 
 #[derive(Clone)]
 pub struct Forward<S> {
@@ -75,8 +78,8 @@ impl<S: Local> Service<Request<Body>> for Forward<S> {
         let own = &self.coordinator;
         own.connections.claim(request.extensions(), || own.known_caller(request.headers()));
         let ca_revision = ca_revision_in(request.headers());
-        let is_local =
-            *self.coordinator.route.borrow() == Route::Here || request.uri().path().ends_with("/Status");
+        let is_local = *self.coordinator.route.borrow() == Route::Here
+            || NEVER_PASSED_ON.iter().any(|method| request.uri().path().ends_with(method));
         let answering = match is_local {
             true => self.clone().answer(request).map(Ok).boxed(),
             false => {
@@ -115,6 +118,23 @@ pub(super) fn count_answer(code: Code) {
     METRICS.answers.with_label_values(&[result]).inc();
 }
 
+impl Coordinator {
+    /// Empty if this coordinator leads. Waits a moment for a leader whose address is not `except`.
+    pub(super) async fn leaders_address(&self, except: &str) -> tonic::Result<String> {
+        let address_of = |route: Route| match route {
+            Route::Here => self.member.has_quorum().then(String::new),
+            Route::Leader(id) => self.member.peers.address(id),
+            Route::Unknown => None,
+        };
+        let is_news =
+            |route: &Route| *route == Route::Here || address_of(*route).is_some_and(|it| it != except);
+        let mut routes = self.route.clone();
+        let _no_news = tokio::time::timeout(ELECTION_WAIT, routes.wait_for(is_news).map(drop)).await;
+        let route = *routes.borrow();
+        address_of(route).ok_or_else(|| unavailable(NO_LEADER))
+    }
+}
+
 impl<S: Local> Forward<S> {
     pub(super) fn new(coordinator: &Coordinator, local: S) -> Forward<S> {
         Forward { coordinator: coordinator.clone(), local }
@@ -136,7 +156,7 @@ impl<S: Local> Forward<S> {
     async fn answer(mut self, request: Request<Body>) -> Response<Body> {
         let (path, started) = (request.uri().path(), Instant::now());
         let Some(rule) = rules::of(path) else { return Status::unimplemented("").into_http() };
-        let method = path.rsplit('/').next().filter(|_| rule.1 != Load::Waiting);
+        let method = path.rsplit('/').next().filter(|_| !matches!(rule.1, Load::Waiting | Load::Probe));
         let timing = method.map(|method| METRICS.calls.with_label_values(&[method]));
         let Ok(mut response) = match self.let_in(path, request.headers(), rule).await {
             Ok(_turn) => self.local.call(request).await,
@@ -172,9 +192,7 @@ impl<S: Local> Forward<S> {
                 _ = routes.changed() => Err(Status::unavailable("the leader changed during the call")),
             },
             Ok(Ok(Route::Leader(_))) => Err(unavailable("the leader has changed")),
-            _ => {
-                Err(unavailable("there is no leader: a majority of the coordinators must be up and in touch"))
-            }
+            _ => Err(unavailable(NO_LEADER)),
         }
     }
 

@@ -38,13 +38,14 @@ const TABLE: &str = "
     a          Cluster/Recover Broker/DisableUser Broker/EnableUser
     a          Cluster/ListInvitations Cluster/RevokeInvitation Cluster/RotateCa
     vuqoa      Cluster/GetCa
+    vuqoaglx-  Cluster/FindLeader
     al         Broker/Login
     ag         Agents/Report Agents/Poll Agents/Deliver Agents/Measure
     ag         Agents/KeepOutput Agents/FetchSnapshot
     uqoa       Broker/UploadSnapshot
     .          PeerData/StoreOutput PeerData/ReadOutput PeerData/CopyCode PeerData/ReadCode PeerData/ListCode
     .          Broker/SignIn Cluster/Join Peer/Append Peer/RequestVote Peer/PreVote Peer/InstallSnapshot Peer/TransferLeader
-    .          Peer/Describe Peer/Confirm Peer/GetPosition Peer/CopyHistory Peer/GetDigests
+    .          Peer/Describe Peer/Confirm Peer/GetPosition Peer/CopyHistory Peer/GetDigests Peer/CheckLeader
     .          PeerKeys/DescribeKeys PeerKeys/OfferCaKey
 ";
 

@@ -14,12 +14,15 @@ pub enum Load {
     Renewal,
     /// Each call in it counts as it would alone.
     Bundle,
+    /// Not at all: clients make it because their other calls are slow.
+    Probe,
 }
 
 pub fn of(path: &str) -> Option<(Needs, Load)> {
     use {Load::*, Needs::*};
     Some(match path.strip_prefix("/gpulease.v1.")?.split_once('/')? {
         ("Broker", "Status" | "SignIn") | ("Cluster", "Join") => (OwnCheck, Light),
+        ("Cluster", "FindLeader") => (OwnCheck, Probe),
         ("Broker", "WhoAmI") => (AnyToken, Light),
         ("Broker", "Check" | "GetPolicy" | "CreateSignInCode" | "SignOut") => (Viewer, Light),
         ("Broker", "GetOverview" | "GetTrend" | "FindLocalNodes") => (Viewer, Heavy),

@@ -86,7 +86,7 @@ impl Throttle {
             Load::Light | Load::Waiting => (Lane::Calls, one),
             Load::Heavy => (Lane::Calls, one * HEAVY),
             Load::Renewal => (Lane::Renewals, one / RENEWALS),
-            Load::Bundle => return Ok(()),
+            Load::Bundle | Load::Probe => return Ok(()),
         };
         let wait = self.book(user, lane, cost, PATIENCE);
         if !wait.is_zero() {

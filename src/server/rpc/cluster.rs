@@ -180,6 +180,14 @@ impl Cluster for Coordinator {
         }
     }
 
+    async fn find_leader(
+        &self,
+        call: Request<api::FindLeaderRequest>,
+    ) -> Result<Response<api::FindLeaderResponse>> {
+        let address = self.leaders_address(&call.get_ref().except).await?;
+        Ok(Response::new(api::FindLeaderResponse { address }))
+    }
+
     async fn get_ca(&self, call: Request<api::GetCaRequest>) -> Result<Response<api::Ca>> {
         self.read(&bearer(call.metadata())?).await?;
         Ok(Response::new(self.describe_ca()))

@@ -1,6 +1,9 @@
 //! Tries a call on one coordinator after another.
 
+mod lookout;
+
 use std::collections::BTreeSet;
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -16,9 +19,12 @@ use crate::model::Time;
 use crate::wire::{
     self, CA_HEADER, CA_REVISION_HEADER, GENERATION_HEADER, LEADER_HEADER, MEMBERS_HEADER, RECEIPT_HEADER,
 };
+pub(super) use lookout::Lookout;
 
 /// How long the first try may take. It doubles with each round, so that a slow cluster is not flooded.
 const PATIENCE: Duration = Duration::from_secs(1);
+/// A try is slow after this long, or after a tenth of its time if that is more. See [`lookout`].
+const QUIET: Duration = Duration::from_millis(100);
 /// A call ends after this long if no coordinator is trusted. It does not end at once, since daemons call again.
 const UNKNOWN_CA_TIMEOUT: Duration = Duration::from_secs(1);
 const MIN_PAUSE: Duration = Duration::from_millis(2);
@@ -65,26 +71,37 @@ impl Client {
             let endpoints = self.shared.endpoints.list();
             let link = &endpoints[at % endpoints.len()];
             let address = &link.address;
-            let mut request = Request::new(message.clone());
-            request.metadata_mut().insert("authorization", self.shared.authorization.clone());
-            request.metadata_mut().insert(CA_REVISION_HEADER, self.shared.endpoints.ca_revision().into());
-            if let generation @ 1.. = self.shared.endpoints.generation() {
-                request.metadata_mut().insert(GENERATION_HEADER, generation.into());
-            }
-            if let Some(receipt) = self.shared.receipts.latest() {
-                request.metadata_mut().insert(RECEIPT_HEADER, receipt);
-            }
-            let (sent, give_up) = (clock::now(), deadline.min(Instant::now() + patience + held_back));
-            let status = match timeout_at(give_up, rpc(link.clone(), request)).await {
-                Ok(Ok(response)) => {
+            let request = self.request(message.clone());
+            let (sent, sent_at) = (clock::now(), Instant::now());
+            let give_up = deadline.min(sent_at + patience + held_back);
+            let quiet = QUIET.max(patience / 10).max(self.least_patience);
+            let mut is_replaced = false;
+            let ended = 'ended: {
+                let mut answer = pin!(rpc(link.clone(), request));
+                if let Ok(ended) = timeout_at(give_up.min(sent_at + quiet), &mut answer).await {
+                    break 'ended Some(ended);
+                }
+                // The other kinds are slow by nature, so their silence is no reason to ask.
+                let quiet = matches!(kind, Kind::Change | Kind::Read).then_some(quiet);
+                tokio::select! {
+                    biased;
+                    ended = timeout_at(give_up, answer) => ended.ok(),
+                    () = Box::pin(self.await_replacement(link, quiet)) => {
+                        is_replaced = true;
+                        None
+                    }
+                }
+            };
+            let status = match ended {
+                Some(Ok(response)) => {
                     self.note_leader(address, response.metadata());
                     if matches!(kind, Kind::Change) {
                         self.shared.receipts.save_after_first_change();
                     }
                     return Ok(Answered { answer: response.into_inner(), sent });
                 }
-                Ok(Err(status)) => status,
-                Err(_) => Status::deadline_exceeded("timed out"),
+                Some(Err(status)) => status,
+                None => Status::deadline_exceeded("timed out"),
             };
             if let Some(refusal) = wire::refusal_in(&status) {
                 self.note_leader(address, status.metadata());
@@ -106,6 +123,13 @@ impl Client {
                 cause = Some(format!("{address}: {}", wire::root_cause(&status)));
             }
             let pause = wire::retry_after(&status).unwrap_or_else(|| {
+                if tries % endpoints.len() == 0 {
+                    patience = (patience * 2).min(self.timeout);
+                }
+                if is_replaced {
+                    at = self.shared.current.load(Relaxed);
+                    return Duration::ZERO;
+                }
                 let next = (at + 1) % endpoints.len();
                 // Others need not wait on this one too, unless one of them has already found the leader.
                 at = self
@@ -113,9 +137,6 @@ impl Client {
                     .current
                     .compare_exchange(at, next, Relaxed, Relaxed)
                     .map_or_else(|found| if tries == 1 { found } else { next }, |_| next);
-                if tries % endpoints.len() == 0 {
-                    patience = (patience * 2).min(self.timeout);
-                }
                 (started.elapsed() / 20).clamp(MIN_PAUSE, MAX_PAUSE)
             });
             let (staggered, known) =
@@ -135,6 +156,19 @@ impl Client {
             cause: cause.unwrap_or_default(),
             may_have_taken_effect,
         })
+    }
+
+    fn request<M>(&self, message: M) -> Request<M> {
+        let mut request = Request::new(message);
+        request.metadata_mut().insert("authorization", self.shared.authorization.clone());
+        request.metadata_mut().insert(CA_REVISION_HEADER, self.shared.endpoints.ca_revision().into());
+        if let generation @ 1.. = self.shared.endpoints.generation() {
+            request.metadata_mut().insert(GENERATION_HEADER, generation.into());
+        }
+        if let Some(receipt) = self.shared.receipts.latest() {
+            request.metadata_mut().insert(RECEIPT_HEADER, receipt);
+        }
+        request
     }
 
     fn note_leader(&self, answered: &str, metadata: &MetadataMap) {
