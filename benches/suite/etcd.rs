@@ -15,6 +15,7 @@ use tokio::process::{Child, Command};
 use tokio::task::JoinSet;
 
 use crate::etcd_api::Connection;
+use crate::loss::Loss;
 use crate::{Result, process};
 
 #[derive(Clone, Copy)]
@@ -132,12 +133,12 @@ impl Etcd {
         measure(clients, duration, cycle).await
     }
 
-    /// From the kill to the first write. One is sent every 10 ms, so that no client timeout counts.
-    pub async fn outage(&mut self) -> Result<Duration> {
+    /// From the loss of the leader to the first write. One is sent every 10 ms, so that no client timeout counts.
+    pub async fn outage(&mut self, loss: Loss) -> Result<Duration> {
         let leader = self.settled().await?;
         let survivors = try_join_all([1, 2].map(|offset| self.connect((leader + offset) % 3))).await?;
-        let (killed, mut writes) = (Instant::now(), JoinSet::new());
-        self.members[leader].kill().await?;
+        let (pid, mut writes) = (process::pid_of(&self.members[leader])?, JoinSet::new());
+        let (began, lost) = (Instant::now(), loss.inflict(pid)?);
         let mut ticks = tokio::time::interval(Duration::from_millis(10));
         for etcd in survivors.into_iter().cycle() {
             tokio::select! {
@@ -145,9 +146,12 @@ impl Etcd {
                 Some(written) = writes.join_next() => if written?.is_ok() { break },
             }
         }
-        let outage = killed.elapsed();
-        drop(writes);
-        self.members[leader] = self.spawn(leader)?;
+        let outage = began.elapsed();
+        drop((writes, lost));
+        if loss == Loss::Kill {
+            self.members[leader].wait().await?;
+            self.members[leader] = self.spawn(leader)?;
+        }
         Ok(outage)
     }
 }

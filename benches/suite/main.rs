@@ -10,6 +10,7 @@ mod greedy;
 mod hyperqueue;
 mod jobs;
 mod leases;
+mod loss;
 mod openb;
 mod overload;
 mod plot;
@@ -55,8 +56,8 @@ struct Args {
     /// The length of one round of lease cycles, or of a transfer in `tunnel`
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u64).range(1..=3_600))]
     seconds: u64,
-    /// How often each leader is killed
-    #[arg(long, default_value_t = 50, value_parser = clap::value_parser!(u32).range(1..=1_000))]
+    /// How often each leader is lost in each way
+    #[arg(long, default_value_t = 20, value_parser = clap::value_parser!(u32).range(1..=1_000))]
     kills: u32,
     /// The length of the full load in `endurance`
     #[arg(long, default_value_t = 10, value_parser = clap::value_parser!(u64).range(1..=1_440))]
