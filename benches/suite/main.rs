@@ -15,6 +15,7 @@ mod openb;
 mod overload;
 mod plot;
 mod process;
+mod restart;
 mod scale;
 mod slurm;
 mod soak;
@@ -40,6 +41,7 @@ enum Part {
     Tunnel,
     Jobs,
     Steps,
+    Restart,
     Scale,
     Openb,
     Agent,
@@ -113,6 +115,7 @@ async fn main() -> Result<()> {
             Part::Tunnel => tunnel::run(&args).await,
             Part::Jobs => jobs::throughput(&args).await,
             Part::Steps => steps::run(&args).await,
+            Part::Restart => restart::run(&args).await,
             Part::Scale => scale::run(&args).await,
             Part::Openb => openb::run(&args).await,
             Part::Agent => jobs::agent().await,

@@ -10,6 +10,7 @@ use gpulease_chaos::check::Violation;
 use gpulease_chaos::cluster::Setup;
 use gpulease_chaos::faults::Fault;
 use gpulease_chaos::load::holder;
+use gpulease_chaos::planted::Place;
 use gpulease_chaos::report::Report;
 use gpulease_chaos::run::{self, DEMANDS, Plan};
 use gpulease_chaos::{binaries, jobs, planted, put_back, restore};
@@ -43,14 +44,9 @@ enum Command {
         bugs: Vec<String>,
     },
     /// Kills, pauses and cuts off agents, and judges by the records of their jobs.
-    Jobs {
-        /// The first seed. Each run takes the next [default: random]
-        #[arg(long)]
-        seed: Option<u32>,
-        /// How many runs, each on a new cluster.
-        #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
-        runs: u32,
-    },
+    Jobs(Seeds),
+    /// Crashes and hangs a gang, and takes nodes from it, while the leader is killed.
+    Gangs(Seeds),
     /// Loses every disk under load, and restores an older backup.
     Restore(Losses),
     /// Puts every disk back to an older copy under load, and recovers once the cluster has halted.
@@ -60,13 +56,25 @@ enum Command {
 }
 
 #[derive(Args)]
-struct Losses {
+struct Seeds {
     /// The first seed. Each run takes the next [default: random]
     #[arg(long)]
     seed: Option<u32>,
     /// How many runs, each on a new cluster.
     #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
     runs: u32,
+}
+
+impl Seeds {
+    fn all(&self) -> impl Iterator<Item = u64> {
+        (u64::from(self.seed.unwrap_or_else(|| fastrand::u32(..)))..).take(self.runs as usize)
+    }
+}
+
+#[derive(Args)]
+struct Losses {
+    #[command(flatten)]
+    seeds: Seeds,
     /// The recovery's own. One below the clients' TTLs is unsafe, and should be caught.
     #[arg(long, default_value = restore::WAIT)]
     wait: String,
@@ -118,7 +126,8 @@ async fn execute(Cli { command, series, binary, out }: Cli) -> Result<bool> {
     match command {
         Some(Command::Hold(options)) => holder::hold_forever(options).await.map(|()| true),
         Some(Command::Planted { bugs }) => show_planted(&bugs, binary()?, out).await,
-        Some(Command::Jobs { seed, runs }) => run_jobs(seed, runs, binary()?, out).await,
+        Some(Command::Jobs(seeds)) => run_jobs(jobs::run, seeds, binary()?, out).await,
+        Some(Command::Gangs(seeds)) => run_jobs(jobs::gangs::run, seeds, binary()?, out).await,
         Some(Command::Restore(losses)) => run_losses(restore::run, losses, binary()?, out).await,
         Some(Command::PutBack(losses)) => run_losses(put_back::run, losses, binary()?, out).await,
         None => run_series(series, binary()?, out).await,
@@ -152,10 +161,15 @@ async fn run_series(series: Series, binary: PathBuf, out: PathBuf) -> Result<boo
     Ok(report.failures.is_empty())
 }
 
-async fn run_jobs(seed: Option<u32>, runs: u32, binary: PathBuf, out: PathBuf) -> Result<bool> {
+async fn run_jobs(
+    run: impl AsyncFn(&Setup, &Path, u64) -> Result<jobs::Tally>,
+    seeds: Seeds,
+    binary: PathBuf,
+    out: PathBuf,
+) -> Result<bool> {
     let (setup, mut total) = (Setup::new(binary, 3), jobs::Tally::default());
-    for seed in (u64::from(seed.unwrap_or_else(|| fastrand::u32(..)))..).take(runs as usize) {
-        let tally = jobs::run(&setup, &out, seed).await?;
+    for seed in seeds.all() {
+        let tally = run(&setup, &out, seed).await?;
         eprintln!("seed {seed}: {}", if tally.violations.is_empty() { "passed" } else { "FAILED" });
         total += tally;
     }
@@ -166,12 +180,12 @@ async fn run_jobs(seed: Option<u32>, runs: u32, binary: PathBuf, out: PathBuf) -
 
 async fn run_losses(
     run: impl AsyncFn(&Setup, &Path, u64, &str) -> Result<Vec<Violation>>,
-    Losses { seed, runs, wait }: Losses,
+    Losses { seeds, wait }: Losses,
     binary: PathBuf,
     out: PathBuf,
 ) -> Result<bool> {
     let (setup, mut all_passed) = (Setup::new(binary, 3), true);
-    for seed in (u64::from(seed.unwrap_or_else(|| fastrand::u32(..)))..).take(runs as usize) {
+    for seed in seeds.all() {
         let violations = run(&setup, &out, seed, &wait).await?;
         println!(
             "seed {seed}: {}",
@@ -183,24 +197,26 @@ async fn run_losses(
 }
 
 async fn show_planted(only: &[String], binary: PathBuf, out: PathBuf) -> Result<bool> {
-    let in_processes = planted::IN_PROCESSES.iter().map(|&(bug, faults)| (bug, Some(faults)));
-    let mut bugs: Vec<_> = in_processes
-        .chain(planted::IN_SIMULATION.iter().chain(planted::IN_SIMULATED_AGENTS).map(|&bug| (bug, None)))
-        .collect();
+    let mut bugs: Vec<_> = planted::all().collect();
     for name in only {
         ensure!(bugs.iter().any(|(bug, _)| bug == name), "there is no planted bug {name:?}");
     }
     bugs.retain(|(bug, _)| only.is_empty() || only.iter().any(|name| name == bug));
 
     let mut all_caught = true;
-    for (bug, faults) in bugs {
-        let (place, checkers) = match faults {
-            Some(faults) => ("processes", planted::in_processes(bug, faults, &binary, &out).await?),
-            None => ("simulation", planted::in_simulation(bug, &binaries::built("gpulease-simulation")?)?),
+    for (bug, place) in bugs {
+        let (place, checkers) = match place {
+            Place::Processes(faults) => {
+                ("processes", planted::in_processes(bug, faults, &binary, &out).await?)
+            }
+            Place::Gang => ("processes", planted::in_a_gang(bug, &binary, &out).await?),
+            Place::Simulation(flags) => {
+                ("simulation", planted::in_simulation(bug, flags, &binaries::built("gpulease-simulation")?)?)
+            }
         };
         let verdict =
             if checkers.is_empty() { "ESCAPED".into() } else { format!("caught by {}", checkers.join(", ")) };
-        println!("{bug:<20} {place:<11} {verdict}");
+        println!("{bug:<24} {place:<11} {verdict}");
         all_caught &= !checkers.is_empty();
     }
     Ok(all_caught)

@@ -14,7 +14,7 @@ use crate::run::{self, DEMANDS, Plan};
 const SEEDS: u64 = 8;
 
 /// Bugs for real processes, with faults that bring each out.
-pub const IN_PROCESSES: &[(&str, &[Fault])] = &[
+const IN_PROCESSES: &[(&str, &[Fault])] = &[
     ("ack-before-commit", &[IsolateLeader; 4]),
     ("skip-sync", &[PowerLossAll; 3]),
     ("stale-read", &[IsolateLeader; 4]),
@@ -28,7 +28,7 @@ pub const IN_PROCESSES: &[(&str, &[Fault])] = &[
 ];
 
 /// On a busy machine, real processes let the first two slip.
-pub const IN_SIMULATION: &[&str] = &[
+const IN_SIMULATION: &[&str] = &[
     "refill-ttl",
     "forget-request-ids",
     "forget-waiters",
@@ -39,8 +39,47 @@ pub const IN_SIMULATION: &[&str] = &[
     "priority-for-all",
 ];
 
-pub const IN_SIMULATED_AGENTS: &[&str] =
+const IN_SIMULATED_AGENTS: &[&str] =
     &["reopen-at-once", "old-stamp", "no-fence", "no-freeze", "thaw-on-any-answer", "mix-sharers"];
+
+const IN_A_GANG: &[&str] = &[
+    "hang-on-one-node",
+    "let-waiter-in",
+    "restart-keeps-token",
+    "restart-for-ever",
+    "keep-nodes-for-ever",
+    "replace-anywhere",
+    "lend-spares-to-all",
+    "drain-ignores-checkpoint",
+];
+
+const IN_SIMULATED_TRAINING: &[&str] = &["condemn-suspect"];
+
+/// Where a bug is planted.
+#[derive(Clone, Copy)]
+pub enum Place {
+    Processes(&'static [Fault]),
+    Gang,
+    /// With these flags.
+    Simulation(&'static [&'static str]),
+}
+
+pub fn all() -> impl Iterator<Item = (&'static str, Place)> {
+    let lists = [
+        (IN_A_GANG, Place::Gang),
+        (IN_SIMULATION, Place::Simulation(&[])),
+        (IN_SIMULATED_AGENTS, Place::Simulation(&["--jobs"])),
+        (IN_SIMULATED_TRAINING, Place::Simulation(&["--jobs", "--training"])),
+    ];
+    let in_processes = IN_PROCESSES.iter().map(|&(bug, faults)| (bug, Place::Processes(faults)));
+    in_processes.chain(lists.into_iter().flat_map(|(bugs, place)| bugs.iter().map(move |&bug| (bug, place))))
+}
+
+pub async fn in_a_gang(bug: &str, binary: &Path, out: &Path) -> Result<Vec<String>> {
+    let setup = Setup { plant: Some(bug.into()), ..Setup::new(binary.into(), 3) };
+    let violations = crate::jobs::gangs::run(&setup, &out.join(bug), 1).await?.violations;
+    Ok(violations.iter().filter_map(|violation| Some(violation.split_once(':')?.0.into())).collect())
+}
 
 /// The checkers that object to `bug`, or none if it escaped.
 pub async fn in_processes(bug: &str, faults: &[Fault], binary: &Path, out: &Path) -> Result<Vec<String>> {
@@ -59,11 +98,8 @@ pub async fn in_processes(bug: &str, faults: &[Fault], binary: &Path, out: &Path
     Ok(Vec::new())
 }
 
-pub fn in_simulation(bug: &str, simulation: &Path) -> Result<Vec<String>> {
-    let output = Command::new(simulation)
-        .args(["--plant", bug])
-        .args(IN_SIMULATED_AGENTS.contains(&bug).then_some("--jobs"))
-        .output();
+pub fn in_simulation(bug: &str, flags: &[&str], simulation: &Path) -> Result<Vec<String>> {
+    let output = Command::new(simulation).args(["--plant", bug]).args(flags).output();
     let output = output.with_context(|| format!("cannot run {}", simulation.display()))?;
     let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
     let checkers =
@@ -81,8 +117,7 @@ mod tests {
     fn every_bug_that_can_be_planted_is_listed() {
         let source = include_str!("../../core/src/model/planted.rs");
         let declared = source.lines().filter_map(|line| line.split_once(" = \"")?.1.strip_suffix("\","));
-        let listed =
-            IN_PROCESSES.iter().map(|(bug, _)| bug).chain(IN_SIMULATION).chain(IN_SIMULATED_AGENTS).copied();
+        let listed = all().map(|(bug, _)| bug);
         assert_eq!(listed.collect::<BTreeSet<_>>(), declared.collect());
     }
 }

@@ -1,5 +1,6 @@
 //! Real agents and real jobs under faults. The verdict comes from the jobs' own records.
 
+pub mod gangs;
 mod gpus;
 mod journal;
 
@@ -20,7 +21,6 @@ use crate::recorder::Recorder;
 use crate::{message, run, wait};
 use journal::{Hardware, Journal};
 
-const AGENTS: u64 = gpus::OF_AGENTS.len() as u64;
 /// An agent's end of a link is its number and this.
 const FIRST_AGENT: u64 = 100;
 const JOB_TTL_MS: u64 = 3_000;
@@ -88,28 +88,41 @@ struct Fleet {
 /// have run side by side on a GPU. A run that fails keeps its directory.
 pub async fn run(setup: &Setup, out: &Path, seed: u64) -> Result<Tally> {
     let dir = run::new_dir(out, &format!("jobs-{seed}"))?;
-    let mut fleet = Fleet::start(&dir, setup, seed).await?;
+    let agents = gpus::OF_AGENTS.map(|spec| (spec, "rack=a"));
+    let mut fleet = Fleet::start(&dir, setup, seed, gpus::policy(), &agents).await?;
     let played = fleet.play().await;
-    let mut tally = std::mem::take(&mut fleet.tally);
-    drop(fleet);
-    tally.violations.extend(played.err().map(|error| format!("recovery: {error:#}")));
-    for number in 0..AGENTS {
-        // Which makes any shim that is left kill its job.
-        fs::remove_dir_all(dir.join(format!("agent-{number}/attempts")))?;
-    }
-    match tally.violations.is_empty() {
-        true => fs::remove_dir_all(&dir)?,
-        false => tally.violations.push(format!("seed {seed} is kept in {}", dir.display())),
-    }
-    Ok(tally)
+    fleet.finish(played.err().map(|error| format!("recovery: {error:#}")), &dir, seed)
 }
 
 impl Fleet {
-    async fn start(dir: &Path, setup: &Setup, seed: u64) -> Result<Fleet> {
+    /// Stops every process. `failure` is what has cut the run short.
+    fn finish(mut self, failure: Option<String>, dir: &Path, seed: u64) -> Result<Tally> {
+        let (mut tally, agents) = (std::mem::take(&mut self.tally), self.agents.len());
+        drop(self);
+        tally.violations.extend(failure);
+        for number in 0..agents {
+            // Which makes any shim that is left kill its job.
+            fs::remove_dir_all(dir.join(format!("agent-{number}/attempts")))?;
+        }
+        match tally.violations.is_empty() {
+            true => fs::remove_dir_all(dir)?,
+            false => tally.violations.push(format!("seed {seed} is kept in {}", dir.display())),
+        }
+        Ok(tally)
+    }
+
+    /// Each of `nodes` is an agent's simulated GPUs and its label.
+    async fn start(
+        dir: &Path,
+        setup: &Setup,
+        seed: u64,
+        policy: api::Policy,
+        nodes: &[(&str, &str)],
+    ) -> Result<Fleet> {
         let mut cluster = Cluster::start(dir, setup, Recorder::start(setup.members).clock).await?;
         let (client, mut agents) = (Client::new(&cluster.direct)?.with_timeout(wait::PATIENCE), Vec::new());
-        client.set_policy(gpus::policy()).await?;
-        for (number, spec) in (0..).zip(gpus::OF_AGENTS) {
+        client.set_policy(policy).await?;
+        for (number, &(spec, label)) in (0..).zip(nodes) {
             let (name, mut config) = (format!("agent-{number}"), cluster.direct.clone());
             config.token = client.create_token(&name, "agent").await?.1;
             for (id, endpoint) in (1..).zip(&mut config.endpoints) {
@@ -128,7 +141,9 @@ impl Fleet {
                 "--name",
                 &name,
             ]);
-            command.args(["--dir", &name, "--config", &format!("{name}.toml")]).current_dir(dir);
+            command
+                .args(["--label", label, "--dir", &name, "--config", &format!("{name}.toml")])
+                .current_dir(dir);
             command.stderr(fs::File::create(dir.join(format!("{name}.log")))?);
             command.envs(setup.plant.iter().map(|bug| ("GPULEASE_PLANT", bug)));
             agents.push((command, None));
@@ -156,7 +171,7 @@ impl Fleet {
         }
         let is_up = async || {
             let nodes = self.client.nodes().await.ok()?;
-            (nodes.iter().filter(|node| node.state == "up").count() as u64 == AGENTS).then_some(())
+            (nodes.iter().filter(|node| node.state == "up").count() == self.agents.len()).then_some(())
         };
         wait::until("every node to be up", is_up).await
     }
@@ -215,7 +230,7 @@ impl Fleet {
 
     async fn inject(&mut self, fault: Fault) -> Result<()> {
         self.tally.count(format!("faults: {fault:?}"), 1);
-        let number = self.rng.u64(..AGENTS);
+        let number = self.rng.u64(..self.agents.len() as u64);
         let (agent, end) = (&mut self.agents[number as usize].1, FIRST_AGENT + number);
         match fault {
             Fault::KillAgent => *agent = None,

@@ -49,6 +49,14 @@ async fn no_part_of_a_gpu_is_used_twice_while_agents_are_killed_paused_and_cut_o
     Ok(())
 }
 
+#[tokio::test]
+async fn a_gang_keeps_its_nodes_through_a_crash_a_hang_a_lost_node_and_a_drain() -> Result<()> {
+    let _place = places(1).await;
+    let tally = gpulease_chaos::jobs::gangs::run(&setup(3), &out(), 1).await?;
+    assert!(tally.violations.is_empty() && tally.counts["restarts in place"] == 4, "{tally:#?}");
+    Ok(())
+}
+
 #[cfg(debug_assertions)]
 #[tokio::test]
 async fn agents_that_freeze_nothing_are_caught_running_a_job_twice() -> Result<()> {

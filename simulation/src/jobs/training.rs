@@ -119,14 +119,14 @@ pub(super) fn testify(
     };
     let is_unchanged =
         |node: &NodeName| is_sound(earlier, node) && is_sound(ledger, node) && !has_changed(node);
-    for event in &effects.events {
-        totals.quiet_flags += u64::from(matches!(event.kind, EventKind::Quiet(_)));
-        if let (EventKind::Displaced { .. } | EventKind::Updated | EventKind::Paused(_), Some(job)) =
-            (&event.kind, event.lease)
-        {
-            checkers.released(job);
-        }
-    }
+    totals.quiet_flags +=
+        effects.events.iter().filter(|it| matches!(it.kind, EventKind::Quiet(_))).count() as u64;
+    let is_release = |kind: &EventKind| {
+        matches!(kind, EventKind::Displaced { .. } | EventKind::Updated | EventKind::Paused(_))
+    };
+    let released: Vec<_> =
+        effects.events.iter().filter(|it| is_release(&it.kind)).filter_map(|it| it.lease).collect();
+    released.iter().for_each(|&job| checkers.released(job));
     for (before, after) in &effects.leases {
         let (Some(job), id) = (&after.job, after.id) else { continue };
         let Some(before) = before else {
@@ -153,7 +153,8 @@ pub(super) fn testify(
                     && after.is_queued()
                     && is_calm(before)
                     && is_calm(after)
-                    && grant.slices.len() > 1;
+                    && grant.slices.len() > 1
+                    && !released.contains(&id);
                 let owed = gpus_of(grant.slices.iter().filter(is_sound).filter(|_| is_owed));
                 checkers.attempt_ended(
                     id,
