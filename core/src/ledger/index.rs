@@ -87,6 +87,11 @@ impl NodeState {
         self.holders.len() + self.claimants.len()
     }
 
+    /// Whether the lease holds or claims part of it.
+    pub fn is_used_by(&self, id: LeaseId) -> bool {
+        self.holders.contains(&id) || self.claimants.contains(&id)
+    }
+
     pub fn has_backfill_reservations(&self) -> bool {
         !self.backfills.is_empty()
     }

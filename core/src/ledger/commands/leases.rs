@@ -41,6 +41,7 @@ impl Ledger {
             key,
             job: job.map(Box::new),
             ran: None,
+            slice_index: Default::default(),
         };
         lease.state = State::Queued { expires: lease.expiry_from(self.now()), claim: None };
         self.store(None, lease, Some(EventKind::Submitted), effects);
@@ -250,6 +251,8 @@ impl Ledger {
         event: Option<EventKind>,
         effects: &mut Effects,
     ) -> Arc<Lease> {
+        // It may have been read before its slices were changed.
+        lease.slice_index = Default::default();
         // Not before the first calendar state, so that an old log and an old snapshot give one ledger.
         if lease.held().is_none() && self.calendar_state.is_some() {
             lease.ran = before.as_ref().and_then(|before| before.run_time(self.now()));

@@ -13,6 +13,7 @@ pub mod reliance;
 pub mod request;
 pub mod restart;
 pub mod slice;
+mod slice_index;
 pub mod stall;
 pub mod state;
 pub mod usage;

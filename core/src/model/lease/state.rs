@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use minicbor::{Decode, Encode};
 
+use super::slice_index::SliceIndex;
 use crate::model::planted::Bug;
 use crate::model::{
     Charge, Dependency, EffectivePriority, Job, Name, NodeName, Program, Reason, Request, RequestKey, Right,
@@ -44,6 +45,8 @@ pub struct Lease {
     /// How long it held resources, in all the attempts that are over.
     #[n(9)]
     pub ran: Option<Span>,
+    #[cbor(skip)]
+    pub(crate) slice_index: SliceIndex,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
@@ -321,6 +324,7 @@ impl Lease {
             user: self.user.clone(),
             request: self.request.clone(),
             job: self.job.clone(),
+            slice_index: SliceIndex::default(),
             ..*self
         }
     }
@@ -425,7 +429,7 @@ impl Lease {
     }
 
     pub fn slice_on(&self, node: &NodeName) -> Option<&Slice> {
-        self.slices().iter().find(|slice| slice.node == *node)
+        self.slice_index.find(self.slices(), node)
     }
 
     pub fn expires(&self) -> Option<Time> {

@@ -71,6 +71,7 @@ pub struct Planner {
     watches: recovery::hangs::Watches,
     /// When the spares may next be reviewed.
     spares_due: Time,
+    gang_facts: recovery::spares::KnownGangs,
     mistakes: Vec<Violation>,
 }
 
@@ -169,6 +170,7 @@ impl Planner {
                 self.note_backfill_reservation(after);
             }
             self.watch_reservations(after);
+            self.gang_facts.remove(&after.id);
             if after.held().is_none() {
                 self.watches.remove(&after.id);
             }
@@ -181,6 +183,9 @@ impl Planner {
             ) {
                 self.capacity.put(name, self.ledger.node(name).map(|state| &state.node));
             }
+        }
+        if matches!(command, Command::PutNodes(_) | Command::Join { .. } | Command::SetPolicy(_)) {
+            self.gang_facts.clear();
         }
         let ledger = &self.ledger;
         match command {

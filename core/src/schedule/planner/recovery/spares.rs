@@ -3,13 +3,13 @@
 //! On a busy fleet no whole node is free, so a spare may still have other work on it. It then gets no more but what
 //! borrows it, and it is ready once that work has ended. Until then it moves to any node that will be ready sooner.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::restart::{neighbourhoods, only_model};
 use crate::ledger::{Ledger, NodeState};
 use crate::model::{
-    Command, GpuNeed, Lease, Node, NodeName, Ppm, Resources, Shape, Slice, Span, Spare, SpareOwner,
-    SparePool, Time,
+    Command, GpuNeed, Gpus, Lease, LeaseId, Name, Node, NodeName, Ppm, Resources, Shape, Slice, Span, Spare,
+    SpareOwner, SparePool, Time,
 };
 use crate::schedule::place::filter;
 use crate::schedule::quota::{caps, reserved};
@@ -22,6 +22,16 @@ const CHARGE: Span = Span::secs(600);
 
 /// When a spare will be ready at the latest, and the GPUs of the jobs that must end before that.
 type Wait = (Time, Ppm);
+
+/// What follows from the nodes that a gang with spares holds. Every review needs it, and deriving it reads all
+/// the gang's GPUs, so it is remembered until the gang, the hardware or the policy changes.
+pub struct GangFacts {
+    gpus: Gpus,
+    model: Option<Name>,
+    neighbourhoods: Vec<Option<BTreeSet<NodeName>>>,
+}
+
+pub type KnownGangs = BTreeMap<LeaseId, GangFacts>;
 
 /// What one owner wants of each node.
 trait Wish {
@@ -40,8 +50,7 @@ struct OfJob<'a> {
     candidate: Candidate<'a>,
     count: usize,
     shape: Shape,
-    own: BTreeSet<&'a NodeName>,
-    neighbourhoods: Vec<Option<BTreeSet<NodeName>>>,
+    neighbourhoods: &'a [Option<BTreeSet<NodeName>>],
 }
 
 impl Wish for OfPool<'_> {
@@ -75,7 +84,7 @@ impl Wish for OfJob<'_> {
     }
 
     fn shape_on(&self, state: &NodeState) -> Option<Shape> {
-        let is_suitable = !self.own.contains(&state.node.name)
+        let is_suitable = !self.candidate.id().is_some_and(|id| state.is_used_by(id))
             && self.distance(&state.node) < self.neighbourhoods.len()
             && filter::admits(&self.candidate, state)
             && self.candidate.excluded_slots(&state.node).is_empty();
@@ -96,12 +105,15 @@ fn prospect(
     wish: &dyn Wish,
     state: &NodeState,
 ) -> Option<(Wait, Spare)> {
+    let shape = wish.shape_on(state).filter(|_| state.is_open())?;
     let (node, present) = (&state.node, ledger.spare_on(&state.node.name));
     let is_spoken_for = match present {
         Some((other, _)) => other != owner,
         None => state.has_backfill_reservations() || ledger.claimants(state).next().is_some(),
     };
-    let shape = wish.shape_on(state).filter(|_| state.is_open() && !is_spoken_for)?;
+    if is_spoken_for {
+        return None;
+    }
     let present = present.map(|(_, spare)| spare);
     let room = spares::recallable(ledger, state, present);
     let since = present.map_or(ledger.now(), |spare| spare.since);
@@ -143,6 +155,9 @@ impl Planner {
 
     pub(crate) fn choose_spares(&mut self, owner: &SpareOwner) {
         self.free.refresh(&self.ledger);
+        if let SpareOwner::Job(id) = owner {
+            self.note_gang_facts(*id);
+        }
         let ledger = &self.ledger;
         let (chosen, looked_at) = match owner {
             SpareOwner::Pool(name) => match ledger.policy().recovery().pools.get(name) {
@@ -162,26 +177,36 @@ impl Planner {
         }
     }
 
-    fn wish_of<'a>(&'a self, gang: &'a Lease) -> Option<OfJob<'a>> {
+    fn note_gang_facts(&mut self, id: LeaseId) {
+        let Some(gang) = self.ledger.lease(id).filter(|_| !self.gang_facts.contains_key(&id)) else { return };
         let (ledger, own) = (&self.ledger, gang.slices());
+        let facts = GangFacts {
+            gpus: ledger.gpus_in(own),
+            model: only_model(ledger, own),
+            neighbourhoods: neighbourhoods(self, gang, own),
+        };
+        self.gang_facts.insert(id, facts);
+    }
+
+    fn wish_of<'a>(&'a self, gang: &'a Lease) -> Option<OfJob<'a>> {
+        let (ledger, own, facts) = (&self.ledger, gang.slices(), self.gang_facts.get(&gang.id)?);
         let asked = gang.job.as_ref()?.spec.spares?;
         let most = asked.min(ledger.policy().recovery().most_spares(gang.request.shape.nodes));
         let candidate = Candidate::of(ledger, gang);
         // Spares count against the quotas as further nodes would.
         let is_within_quotas = |count: &u32| {
-            let mut gpus = ledger.gpus_in(own);
+            let mut gpus = facts.gpus.clone();
             gpus.shift_all(&ledger.gpus_in(&own[..own.len().min(*count as usize)]), 1);
             caps::check(&candidate, &gpus).is_ok()
         };
         let count = std::iter::successors(Some(most), |&count| (count > 1).then_some(count / 2))
             .find(is_within_quotas);
         let models =
-            only_model(ledger, own).map_or_else(|| gang.request.shape.models.clone(), |model| vec![model]);
+            facts.model.clone().map_or_else(|| gang.request.shape.models.clone(), |model| vec![model]);
         Some(OfJob {
             count: count.unwrap_or(0) as usize,
             shape: Shape { models, ..gang.request.shape.clone() },
-            own: own.iter().map(|slice| &slice.node).collect(),
-            neighbourhoods: neighbourhoods(self, gang, own),
+            neighbourhoods: &facts.neighbourhoods,
             candidate,
         })
     }
