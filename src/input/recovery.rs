@@ -7,7 +7,7 @@ use crate::wire::{api, within};
 #[derive(clap::Args, Clone, Default)]
 #[group(skip)]
 pub struct RecoveryFlags {
-    /// Run it again this often if it fails or hangs [default: 0, or 1 on several nodes or with --stall]
+    /// Run it again this often if it fails or hangs [default: 0; 1 on several nodes or with --stall; 3 with both]
     #[arg(long, value_name = "N", allow_hyphen_values = true)]
     pub retries: Option<String>,
     /// Stop it as hung once it has gone this long without output, a checkpoint or, if it reports steps, a step.

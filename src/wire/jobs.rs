@@ -237,7 +237,10 @@ pub fn job_from(caller: &Caller, call: &api::SubmitJobRequest) -> Result<JobAsk,
         return Err(Invalid::new("no-requeue", "cannot go with retries or on-timeout requeue").into());
     }
     let delays = call.after.iter().filter(|it| it.delay_ms > 0).map(|it| (it.id, Span::millis(it.delay_ms)));
-    let is_retried = request.shape.nodes > 1 || (call.stall.is_some() && !call.no_requeue);
+    let usual_retries = match (request.shape.nodes > 1, call.stall.is_some() && !call.no_requeue) {
+        (true, true) => limits::WATCHED_GANG_RETRIES,
+        (is_gang, is_watched) => u32::from(is_gang || is_watched),
+    };
     let spec = JobSpec {
         stall: call.stall.as_ref().map(recovery::stall_from).transpose()?,
         spares: recovery::spares_from(call, request.shape.nodes)?,
@@ -253,7 +256,7 @@ pub fn job_from(caller: &Caller, call: &api::SubmitJobRequest) -> Result<JobAsk,
         summary: Text::clip_to(&command_line(&program.command), limits::NAME_BYTES),
         first_node_only: program.first_node_only.then_some(true),
         on_lost,
-        retries: within("retries", call.retries.unwrap_or(is_retried.into()), 0, limits::RETRIES)?,
+        retries: within("retries", call.retries.unwrap_or(usual_retries), 0, limits::RETRIES)?,
         is_attached: call.attached,
         is_by_admin: access::may_run_as_root(caller),
         throttle: call.array_throttle,

@@ -53,6 +53,8 @@ pub const MOUNTS: usize = 64;
 /// How often a job with `--on-timeout requeue` goes on after its time limit, unless it says.
 pub const DEFAULT_CONTINUATIONS: u32 = 10;
 pub const RETRIES: u32 = 1_000;
+/// The default of a gang with `--stall`. In a run of hundreds of faults, two often come before the next checkpoint.
+pub const WATCHED_GANG_RETRIES: u32 = 3;
 /// A job's annotations, and the size of their keys and values together.
 pub const ANNOTATIONS: usize = 16;
 pub const ANNOTATION_BYTES: usize = 2 << 10;
@@ -268,6 +270,9 @@ pub const SIM_SPAN: Span = Span::secs(3_650 * 86_400);
 pub const SIM_CHECKPOINTS: u64 = 100_000_000;
 /// A replay is given up once no job has ended or saved its work for this long.
 pub const SIM_PATIENCE: Span = Span::secs(100 * 86_400);
+/// Of `sim goodput`: the seeds, and the faults of the whole fleet in one run.
+pub const SIM_SEEDS: u32 = 100;
+pub const SIM_FAULTS: u64 = 100_000;
 /// The policy files that one replay compares.
 pub const SIM_POLICIES: usize = 6;
 /// How many times the fleet's GPUs a packing run may be made to ask for.
