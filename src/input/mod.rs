@@ -36,7 +36,7 @@ pub use policy::{date, instant, parse_policy, policy_json, policy_settings, poli
 pub use recovery::RecoveryFlags;
 pub use requests::parse_requests;
 pub use text::{Source, decode};
-pub use traces::{Faults, parse_faults, parse_trace, wall_time};
+pub use traces::{Faults, parse_fault_log, parse_faults, parse_trace, wall_time};
 
 /// A fault in a file, and where it is.
 #[derive(Debug)]

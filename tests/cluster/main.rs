@@ -53,6 +53,7 @@ mod searching;
 mod shares;
 mod sharing;
 mod sign_in;
+mod sim_goodput;
 mod site;
 mod slurm;
 mod slurm_commands;

@@ -81,7 +81,7 @@ pub use refusal::{Invalid, Refusal, RefusalKind};
 pub use retained::{Capacity, Retained};
 pub use rotation::{CaChange, Rotation, RotationStage};
 pub use shared::Shared;
-pub use trace::{Outage, Trace, TracedJob};
+pub use trace::{FaultKind, FaultLog, Outage, Trace, TracedJob};
 pub use units::{Mib, MilliCpus, Ppm, Span, Time, count};
 pub use users::{Disabled, UserChange};
 pub use why::{Reason, Victim, Why};

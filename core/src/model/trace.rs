@@ -38,3 +38,34 @@ pub struct Outage {
     pub from: Time,
     pub until: Time,
 }
+
+/// How a job meets a fault of one of its nodes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum FaultKind {
+    /// Its processes live on, and make no progress.
+    Hang,
+    /// One of its processes exits with an error.
+    Crash,
+    /// The node's agent finds a GPU unhealthy.
+    Sick,
+    /// The node goes silent.
+    Lost,
+}
+
+impl FaultKind {
+    pub const ALL: [FaultKind; 4] = [FaultKind::Hang, FaultKind::Crash, FaultKind::Sick, FaultKind::Lost];
+
+    pub fn as_str(self) -> &'static str {
+        ["hang", "crash", "sick", "lost"][self as usize]
+    }
+}
+
+/// The faults that some fleet has had.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct FaultLog {
+    /// How many servers that fleet had. An outage's `node` is one of them.
+    pub servers: usize,
+    /// From time zero to the last event.
+    pub length: Span,
+    pub faults: Vec<(Outage, FaultKind)>,
+}

@@ -1,5 +1,6 @@
 //! `sim`: the scheduler on a trace, without a cluster.
 
+mod goodput;
 mod pack;
 mod replay;
 
@@ -15,12 +16,15 @@ pub enum Command {
     Replay(replay::Args),
     /// Place requests that never leave, and report how much of the GPUs they fill
     Pack(pack::Args),
+    /// Simulate one large job under faults, and advise its checkpoint interval and its spares
+    Goodput(Box<goodput::Args>),
 }
 
 pub fn run(global: &Global, command: Command) -> Outcome {
     match command {
         Command::Replay(args) => replay::run(global, &args),
         Command::Pack(args) => pack::run(global, &args),
+        Command::Goodput(args) => goodput::run(global, &args),
     }
 }
 

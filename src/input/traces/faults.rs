@@ -6,7 +6,7 @@ use serde::Deserialize;
 
 use super::history::json_list;
 use crate::input::{FileError, Source};
-use crate::model::{Invalid, NodeName, Outage, Span, Time, limits};
+use crate::model::{FaultKind, FaultLog, Invalid, NodeName, Outage, Span, Time, limits};
 use crate::wire::within;
 
 const EXPECTED: &str = "an array of events with node_id, event_time in days, and event_type";
@@ -24,6 +24,9 @@ struct Event {
     node_id: String,
     event_time: Days,
     event_type: Kind,
+    /// Anything may stand here. Only a `Class` in an object is read.
+    #[serde(default)]
+    fault_type: serde_json::Value,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
@@ -64,6 +67,34 @@ pub fn parse_faults(source: &Source, nodes: &[NodeName]) -> Result<Faults, FileE
         }
     }
     Ok(faults)
+}
+
+/// All the file's faults, for a simulation that scales them to its own fleet.
+pub fn parse_fault_log(source: &Source) -> Result<FaultLog, FileError> {
+    let mut servers = BTreeMap::<_, Vec<_>>::new();
+    for event in json_list::<Event>(source, EXPECTED)? {
+        servers.entry(event.node_id.clone()).or_default().push(event);
+    }
+    let mut log = FaultLog { servers: servers.len(), ..FaultLog::default() };
+    for (server, events) in servers.values().enumerate() {
+        let starts = events.iter().filter(|event| event.event_type == Kind::FaultStart);
+        let kinds: BTreeMap<_, _> = starts.map(|start| (start.event_time.0, kind_of(start))).collect();
+        let times: Vec<_> = events.iter().map(|event| (event.event_time.0, event.event_type)).collect();
+        log.length = times.iter().map(|(time, _)| Span(time.0)).fold(log.length, Span::max);
+        let with_kind = |outage: Outage| Some((outage, *kinds.get(&outage.from)?));
+        log.faults.extend(outages(server, times).into_iter().filter_map(with_kind));
+    }
+    Ok(log)
+}
+
+/// An agent sees a GPU's fault, and a broken link leaves a collective waiting. Nothing is known
+/// of the other classes, so they count as the kind of node fault that takes the longest to notice.
+fn kind_of(start: &Event) -> FaultKind {
+    match start.fault_type["Class"].as_str() {
+        Some("GPU") => FaultKind::Sick,
+        Some("NIC" | "Parameter Plane Cable") => FaultKind::Hang,
+        _ => FaultKind::Lost,
+    }
 }
 
 /// A fault without a start began before the trace, and one without an end outlasts it.

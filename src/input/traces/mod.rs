@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use jiff::civil::DateTime;
 use jiff::tz::TimeZone;
 
-pub use faults::{Faults, parse_faults};
+pub use faults::{Faults, parse_fault_log, parse_faults};
 
 use super::table::{self, Column, Row};
 use super::{FileError, Source, amounts};

@@ -99,6 +99,11 @@ impl Cluster {
         format!("the ledger refused a decision {} into the trace: {violation}", Span(self.now.0))
     }
 
+    /// Runs the leader's own handling of what agents report.
+    pub fn report<T>(&mut self, handle: impl FnOnce(&mut Planner) -> T) -> Result<T, String> {
+        self.batch(|planner, _| handle(planner))
+    }
+
     /// Applies what agents would report, and decides nothing.
     pub fn apply(&mut self, commands: impl IntoIterator<Item = Command>) -> Result<(), String> {
         let result = self.batch(|planner, _| commands.into_iter().try_for_each(|it| planner.apply(it)))?;
@@ -107,6 +112,15 @@ impl Cluster {
 
     /// Queues the job, or says why it is refused.
     pub fn submit(&mut self, job: &TracedJob) -> Result<Result<LeaseId, String>, String> {
+        self.submit_with(job, |_, _| {})
+    }
+
+    /// Like [`Cluster::submit`], with the options that a trace does not have.
+    pub fn submit_with(
+        &mut self,
+        job: &TracedJob,
+        set_options: impl FnOnce(&mut Request, &mut JobSpec),
+    ) -> Result<Result<LeaseId, String>, String> {
         let (user, is_ours, rules) = (job.user.clone(), self.baseline.is_none(), self.ledger().rules());
         let mut request = Request {
             shape: Shape { run_as: Some(user.clone()), ..job.shape.clone() },
@@ -126,7 +140,7 @@ impl Cluster {
         if let Some(most) = rules.class_of(&request).and_then(|class| class.time_limit) {
             request.time_limit = job.time_limit.or(request.time_limit.min(Some(most)));
         }
-        let spec = JobSpec {
+        let mut spec = JobSpec {
             notify: None,
             directory: None,
             continuations: None,
@@ -148,6 +162,7 @@ impl Cluster {
             is_by_admin: false,
             throttle: None,
         };
+        set_options(&mut request, &mut spec);
         let blobs = vec![Shared::new(Blob { id: NO_PROGRAM, bytes: Vec::new() })];
         let (indexes, key) = (Vec::new(), None);
         self.batch(|planner, _| {
@@ -187,7 +202,9 @@ impl Cluster {
         for _ in 0..BATCHES_PER_INSTANT {
             self.batch(|planner, baseline| {
                 if !planner.is_mid_pass() {
-                    while leader::act_on_deadline(planner) {}
+                    // These agents send no heartbeats, so only the deadlines of leases count.
+                    let is_due = |it: &Ledger| it.next_deadline().is_some_and(|(due, _)| due <= it.now());
+                    while is_due(planner.ledger()) && leader::act_on_deadline(planner) {}
                     planner.refill_budget();
                 }
                 match baseline {

@@ -4,7 +4,7 @@
 
 mod audit;
 mod baseline;
-mod cluster;
+pub(super) mod cluster;
 mod engine;
 mod figures;
 
