@@ -126,6 +126,23 @@ fn a_node_behind_two_crashes_is_checked_and_kept_from_that_job_alone() {
 }
 
 #[test]
+fn a_node_whose_rank_crashes_because_another_node_has_died_is_not_to_blame() {
+    let mut fleet = Fleet::of(4);
+    let id = fleet.submit("ada", gang(2));
+    let witness = fleet.nodes(id)[0].clone();
+    for _ in 0..2 {
+        fleet.pass(Span::secs(1));
+        fleet.end_on(id, &witness, EndingKind::Failed, Activity::default());
+        let dead = fleet.nodes(id)[1].clone();
+        fleet.down.insert(dead.clone());
+        fleet.pass(Span::secs(90));
+        assert!(fleet.lease(id).is_running() && !fleet.nodes(id).contains(&dead));
+        assert_eq!(fleet.nodes(id)[0], witness);
+    }
+    assert_eq!(fleet.job(id).restarts.unwrap().blamed, []);
+}
+
+#[test]
 fn a_drain_with_a_deadline_moves_the_node_after_the_next_checkpoint() {
     let mut fleet = Fleet::of(3);
     let (id, other) = (fleet.submit("ada", gang(2)), fleet.submit("bob", gang(1)));

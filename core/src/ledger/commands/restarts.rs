@@ -88,6 +88,11 @@ impl Ledger {
         let (has_advanced, observed) = (job.has_advanced(), job.observed().cloned().unwrap_or_default());
         let Some(restarts) = &mut job.restarts else { return };
         restarts.free += u32::from(was_free);
+        // The peers of a node that dies crash or hang before it is known to be lost, and are not at fault.
+        if job.progress.ending.as_ref().is_some_and(|ending| ending.kind == EndingKind::Lost) {
+            restarts.blamed.retain(|&(_, time)| time <= grant.at);
+            restarts.avoided.retain(|avoid| avoid.until <= grant.at + limits::RELAPSE);
+        }
         restarts.is_excused = !has_advanced && (restarts.is_excused || observed.is_excused);
         // A job that is taken for hung twice at the same step may only pause there, as for an evaluation.
         let pause = observed.noticed_unix_ms.zip(observed.stalled_unix_ms);
