@@ -39,7 +39,9 @@ pub fn main(listener: UnixListener, file: &File) -> io::Result<()> {
     let mut first = BufReader::new(listener.accept()?.0);
     let mut line = String::new();
     first.read_line(&mut line)?;
-    let (mut ending, _marks) = match (serde_json::from_str(&line)?, &record.footprint) {
+    let order = serde_json::from_str(&line)?;
+    let is_watched = matches!(&order, Order::Start(plan) if plan.monitoring.is_some());
+    let (mut ending, _marks) = match (order, &record.footprint) {
         (Order::Start(plan), None) => {
             let mut footprint = plan.footprint.clone();
             footprint.container.iter_mut().for_each(|container| container.contents = None);
@@ -60,7 +62,8 @@ pub fn main(listener: UnixListener, file: &File) -> io::Result<()> {
     if let Some(footprint) = &record.footprint {
         ending.checkpoints = footprint.checkpoints();
         let _absent = fs::remove_dir_all(&footprint.files);
-        footprint.scratch.iter().for_each(|scratch| scratch.remove(&children));
+        let may_restart = is_watched && (ending.code != Some(0) || ending.was_noticed);
+        footprint.scratch.iter().for_each(|scratch| scratch.remove(&children, may_restart));
     }
     Record { ending: Some(ending), ..record }.write(file)
 }

@@ -18,6 +18,8 @@ const PREFIX: &str = "gl-";
 const RANDOM_BYTES: usize = 5;
 /// A removal that takes longer goes on beside the next job.
 const REMOVAL_WAIT: Duration = Duration::from_secs(5);
+/// The same for a job that may restart in place, since all its nodes wait for the last.
+const RESTART_WAIT: Duration = Duration::from_millis(100);
 
 /// The directory itself stays the shim's, so the job can put no link in the place of its parts.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -73,12 +75,12 @@ impl Scratch {
     }
 
     /// What a job has left is removed by `rm`, which copes with any depth and stays out of what is mounted there.
-    pub(super) fn remove(&self, children: &Children) {
+    pub(super) fn remove(&self, children: &Children, may_restart: bool) {
         if self.remove_if_empty() {
             return;
         }
         if let Ok(pid) = children.spawn(self.removal(), || Ok(())) {
-            children.take_exit(pid, REMOVAL_WAIT);
+            children.take_exit(pid, if may_restart { RESTART_WAIT } else { REMOVAL_WAIT });
         }
     }
 
