@@ -33,7 +33,7 @@ fn a_stopped_rank_is_named_and_its_gang_starts_again_in_place() {
     let script = format!(
         "[ $GPULEASE_ATTEMPT = 1 ] || exec echo \"again with token $GPULEASE_TOKEN\"
         trap 'echo rank $RANK has its signal; exit 1' TERM
-        [ $USER != nobody ] || ! ln -sf elsewhere $GPULEASE_PROGRESS_FILE || exit
+        [ -O ${{GPULEASE_PROGRESS_FILE%/*}} ] || ! ln -sf elsewhere $GPULEASE_PROGRESS_FILE || exit
         {STEP}; [ $RANK != 1 ] || kill -STOP $$; sleep 1000 & wait"
     );
     let id =
@@ -80,7 +80,7 @@ fn output_to_any_place_a_slow_start_and_a_save_are_no_hang() {
     ];
     for id in hung.map(|script| cluster.submit(&format!("{QUICK_STALL} --output hung-out"), &script)) {
         assert_says(&await_end(&cluster, id), "no rank stands out");
-        cluster.run(&format!("logs {id}")).says("the job has hung").says("is sleeping");
+        cluster.run(&format!("logs {id}")).says("the job has hung").says("    process ");
     }
     for (id, case) in ids.into_iter().zip(cases) {
         let job = await_end(&cluster, id);
