@@ -45,17 +45,22 @@ def preempted_twice() -> bool:
     return weights(job, attempts=3) == expected
 
 
-def power_off(node: str, job: str) -> int:
-    """Stops the node's agent and kills its part of the job. Returns the agent's pid."""
-    shim = int(gpulease("exec", job, "--rank", "1", "--", "sh", "-c", "echo $PPID"))
-    agent = int(Path(f"cluster/agent-{node.removeprefix('sim-')}/pid").read_text())
-    os.kill(agent, signal.SIGSTOP)
-    doomed = [shim]
-    for pid in doomed:
+def processes_of(job: str, rank: int) -> list[int]:
+    """All that are below the shim of that node."""
+    found = [int(gpulease("exec", job, "--rank", str(rank), "--", "sh", "-c", "echo $PPID"))]
+    for pid in found:
         for children in Path(f"/proc/{pid}/task").glob("*/children"):
             with contextlib.suppress(OSError):
-                doomed += map(int, children.read_text().split())
-    for pid in doomed[1:]:
+                found += map(int, children.read_text().split())
+    return found[1:]
+
+
+def power_off(node: str, job: str) -> int:
+    """Stops the agent of the job's second node, and kills its part of the job. Returns the agent's pid."""
+    doomed = processes_of(job, 1)
+    agent = int(Path(f"cluster/agent-{node.removeprefix('sim-')}/pid").read_text())
+    os.kill(agent, signal.SIGSTOP)
+    for pid in doomed:
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, signal.SIGKILL)
     return agent

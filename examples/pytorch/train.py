@@ -1,7 +1,7 @@
 """Trains a small network on the CPU, and ends with the same weights however often it is stopped.
 
     gpulease submit -- python train.py DIR
-    gpulease submit --nodes 2 -- torchrun train.py DIR
+    gpulease submit --nodes 4 --stall 1m -- torchrun train.py DIR
 
 DIR holds the checkpoint, so every node must see it.
 """
@@ -39,6 +39,12 @@ def save(path: Path, state: dict[str, object]) -> None:
         subprocess.run(["gpulease", "checkpointed"], check=True)
 
 
+def report(step: int, rank: int) -> None:
+    """With `--stall`, the job counts as hung once these lines stop."""
+    with open(os.environ.get("GPULEASE_PROGRESS_FILE", os.devnull), "a") as file:
+        file.write(f"{step} rank={rank}\n")
+
+
 def agree(flag: bool) -> bool:
     """Whether any rank has it set, so that all stop after the same step."""
     flags = torch.tensor(int(flag))
@@ -72,7 +78,10 @@ def main() -> None:
         step = state["step"]
     print(f"attempt {os.environ.get('GPULEASE_ATTEMPT')}, rank {rank}: from step {step}", flush=True)
 
-    network = nn.parallel.DistributedDataParallel(model) if dist.is_initialized() else model
+    network = model
+    if dist.is_initialized():
+        # Otherwise DDP regroups the gradients after its first step, and a resumed run would sum them in another order.
+        network = nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
     while step < args.steps:
         points, rings = batch(step, rank)
         loss = nn.functional.cross_entropy(network(points), rings)
@@ -80,6 +89,7 @@ def main() -> None:
         loss.backward()
         optimizer.step()
         step += 1
+        report(step, rank)
         must_stop = agree(notice.is_set())
         if rank == 0 and (must_stop or step % SAVE_EVERY == 0):
             save(checkpoint, {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": step})
