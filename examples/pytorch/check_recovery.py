@@ -45,7 +45,7 @@ def check_evidence(job: str, node: str) -> None:
 
 
 def main() -> None:
-    with cluster(*["1xT4"] * 5, coordinators=3):
+    with cluster(*["1xT4"] * 5):
         expected = weights(train("undisturbed"), attempts=1)
         job = train("disturbed")
         await_checkpoint(job, 1)
