@@ -16,6 +16,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     tonic_prost_build::configure()
         .btree_map(".")
         .type_attribute(".", "#[non_exhaustive]")
+        .boxed(".gpulease.v1.Job.recovery")
         .boxed(".gpulease.v1.StepErrand.action.start")
         .compile_fds(public)?;
 

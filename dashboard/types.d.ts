@@ -8,7 +8,20 @@ interface Asked {
 }
 interface Attempt { number: number; token: number; nodes: string[]; exit_code?: number; reason: string }
 interface Used { max_memory_mib?: number; cpu_seconds?: number; max_gpu_memory_mib?: number; mean_gpu_utilization?: number }
+type Phase = "kept" | "redone" | "detection" | "waiting" | "restart";
+type Timeline = Record<`${Phase}_ms`, number> & { stretches: { phase: Phase; from_unix_ms: number; length_ms: number }[] };
+interface Spare { node: string; job?: number; pool?: string; is_ready: boolean }
+interface Hang {
+  attempt: number; diagnosis: string;
+  ranks: { rank: number; node: string; state: string; step?: number; quiet_ms?: number; frame?: string; collective?: number }[];
+}
+interface Recovery {
+  restarts_in_place: number; replaced_nodes: number; hangs: number; last_hang?: Hang; quiet_since_unix_ms?: number;
+  slow_node?: { node: string; step_ms: number; usual_step_ms: number }; avoided: { node: string; left_ms: number }[];
+  wanted_spares: number; spares: Spare[]; kept?: { nodes: string[]; missing: number; left_ms: number };
+}
 interface Job {
+  stall?: { limit_ms?: number }; timeline?: Timeline; recovery?: Recovery;
   command?: string; directory?: string; used?: Used; past: Attempt[]; exit_code?: number; gpu_utilization?: number; checkpointed_unix_ms?: number;
   array?: number; array_index?: number; array_size?: number; array_throttle?: number; begin_unix_ms?: number; requeue_until_unix_ms?: number;
 }
@@ -18,7 +31,7 @@ interface Lease {
   id: number; user: string; queue: string; request: Asked; status: string; outcome: string; reason?: string;
   attempt: number; token?: number; slices: Slice[]; evicted_in_ms?: number; submitted_unix_ms: number; run_ms?: number;
   started_unix_ms?: number; ended_unix_ms?: number; time_left_ms?: number; gpu_hours?: number;
-  job?: Job; simulated: boolean; idle: boolean; effective_priority: number;
+  job?: Job; simulated: boolean; idle: boolean; quiet: boolean; goodput?: number; effective_priority: number;
 }
 interface Explanation {
   lease: Lease; start_unix_ms?: number; ahead: number; changes: string[]; ruled_out: { constraint: string; nodes: number }[];
@@ -43,7 +56,7 @@ interface Totals {
 interface Owner { user: string; queue: string; gpus: number }
 interface FleetMap {
   nodes: string[]; gpu_counts: number[]; indexes: number[]; states: string; leased_percent: string; use_percent: string;
-  holders: number[]; owners: Owner[]; shared: { gpu: number; leases: number; holders: number[]; percents: string }[];
+  spares: Spare[]; holders: number[]; owners: Owner[]; shared: { gpu: number; leases: number; holders: number[]; percents: string }[];
   reservations: { name: string; start_unix_ms: number; end_unix_ms: number; nodes: number[]; users: string[]; user_count: number; queue?: string }[];
 }
 interface Overview { unix_ms: number; totals: Totals; map: FleetMap; waiters: Explanation[]; stopping: Lease[]; events: Happening[] }
@@ -55,7 +68,7 @@ interface Gpu {
 interface Machine {
   name: string; state: string; problem?: string; simulated: boolean; gpus: Gpu[]; labels: Record<string, string>;
   cpu_milli: number; free_cpu_milli: number; memory_mib: number; free_memory_mib: number;
-  drain?: Withdrawal; drain_state?: string; verdict?: { reason: string; is_out: boolean };
+  drain?: Withdrawal; drain_state?: string; spare?: Spare; verdict?: { reason: string; is_out: boolean };
 }
 interface QueueState {
   name: string; path: string[]; share: number; gpus: number; borrowed_gpus: number; running: number; waiting: number;

@@ -9,7 +9,7 @@ import { empty, key } from "./parts.js";
 /** @type {Record<string, string>} */
 const STATES = {
   x: "sick", o: "offline or drained", u: "unreachable", n: "under notice", i: "leased and idle", l: "leased",
-  a: "without an agent", r: "reserved", k: "kept for a pending job", s: "stranded", f: "free",
+  a: "without an agent", r: "reserved", k: "kept for a pending job, or as a spare", s: "stranded", f: "free",
 };
 /** Of a GPU that nobody has, or of the mark on one that somebody has. @type {Record<string, string>} */
 const TONES = { x: "bad", o: "out", u: "out", n: "warn", a: "no-agent", r: "reserved", k: "kept", s: "stranded", f: "free" };

@@ -7,8 +7,8 @@ import { gpusOf, idOf, percent, span, stateOf, when } from "./format.js";
 const TONES = {
   running: "good", succeeded: "good", granted: "good", up: "good", leader: "good", well: "good",
   stopping: "warn", notice: "warn", idle: "warn", paused: "warn", requeued: "warn", preempted: "warn", drained: "warn", draining: "warn", suspected: "warn",
-  offline: "warn",
-  failed: "bad", timed_out: "bad", expired: "bad", sick: "bad", node_down: "bad", silent: "bad", blocked: "bad", unreachable: "bad", diverged: "bad",
+  offline: "warn", quiet: "warn", slow_node: "warn", not_ready: "warn",
+  failed: "bad", hung: "bad", timed_out: "bad", expired: "bad", sick: "bad", node_down: "bad", silent: "bad", blocked: "bad", unreachable: "bad", diverged: "bad",
   queued: "calm", submitted: "calm", claimed: "calm", follower: "calm",
 };
 
@@ -19,6 +19,8 @@ const TYPING_MS = 150;
 export const toneOf = (word) => TONES[word] ?? "plain";
 /** @param {string} word */
 export const badge = (word, before = "") => h(`span.badge.${toneOf(word)}`, null, before + word.replace("_", " "));
+/** Its state, or the flag that says more. @param {Lease} lease */
+export const stateBadge = (lease) => badge(lease.quiet ? "quiet" : lease.idle ? "idle" : stateOf(lease));
 /** @param {string} name */
 export const nodeLink = (name) => h("a", { href: `#/node/${encodeURIComponent(name)}` }, name);
 /** @param {Record<string, string>} filter @param {Child} text */
@@ -119,7 +121,7 @@ export const whereOrWhy = (lease) => (lease.reason ? h("span.reason", null, leas
 /** @param {Lease[]} leases @param {string} ifNone */
 export function leaseTable(leases, ifNone) {
   return table(["Job", "Status", "User", "Queue", "Asks for", "#Time", "#Use", "Where, or why"], leases.map((lease) => [
-    leaseLink(lease), badge(lease.idle ? "idle" : stateOf(lease)), jobsLink({ user: lease.user }, lease.user),
+    leaseLink(lease), stateBadge(lease), jobsLink({ user: lease.user }, lease.user),
     jobsLink({ queue: lease.queue }, lease.queue), gpusOf(lease.request), lease.run_ms === undefined ? "–" : span(lease.run_ms),
     percent(lease.job?.gpu_utilization), whereOrWhy(lease),
   ]), ifNone);

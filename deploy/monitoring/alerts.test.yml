@@ -76,3 +76,22 @@ tests:
         alertname: GpuleaseCoordinatorDiverged
       - eval_time: 3m
         alertname: GpuleaseHalted
+
+  - name: a job in a lower queue goes quiet
+    interval: 1m
+    input_series:
+      - series: gpulease_queue_quiet{instance="a",parent="",queue="lab"}
+        values: 0 1x20
+      - series: gpulease_queue_quiet{instance="a",parent="lab",queue="vision"}
+        values: 0 1x20
+    alert_rule_test:
+      - eval_time: 10m
+        alertname: GpuleaseJobsQuiet
+      - eval_time: 20m
+        alertname: GpuleaseJobsQuiet
+        exp_alerts:
+          - exp_labels:
+              severity: warning
+              queue: lab
+            exp_annotations:
+              summary: 1 jobs in the queue lab make no progress, and may have hung. `gpulease ls` marks them as quiet.

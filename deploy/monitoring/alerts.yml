@@ -114,6 +114,22 @@ groups:
         annotations:
           summary: "{{ $value }} GPUs cannot be given work. `gpulease nodes` says why."
 
+      - alert: GpuleaseJobsQuiet
+        expr: max by (queue) (gpulease_queue_quiet{parent=""}) > 0
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $value }} jobs in the queue {{ $labels.queue }} make no progress, and may have hung. `gpulease ls` marks them as quiet."
+
+      - alert: GpuleaseSparesUsedUp
+        expr: max by (pool) (gpulease_spare_nodes{pool!="",state="ready"}) == 0
+        for: 1h
+        labels:
+          severity: info
+        annotations:
+          summary: "The pool {{ $labels.pool }} has no spare ready. `gpulease nodes` shows its nodes."
+
       - alert: GpuleaseUserThrottled
         expr: rate(gpulease_throttled_calls_total[5m]) > 1
         for: 15m

@@ -29,7 +29,7 @@ def test_options_mean_what_the_command_lines_flags_mean(cluster):
         "gpu_memory": "1.5 gb", "cpus": "0.1", "memory": "1000001K", "model": "T4,H100", "min_gpu_memory": "8G",
         "min_capability": "7.0", "max_capability": "9.0", "priority": "3", "class_": "training", "queue": "default",
         "grace": "1m30s", "time": "1-12:30", "ttl": "45", "name": "ü", "node": "sim-1", "retries": "2",
-        "on_lost": "fence", "array": "0-8:4,1%2",
+        "on_lost": "fence", "array": "0-8:4,1%2", "stall": "auto", "stall_start": "1h",
     }  # fmt: skip
     blocker = gpulease.submit(["sleep", "600"])
     options["after"] = f"notok:{blocker.id}"
@@ -50,6 +50,15 @@ def test_waiting_for_an_array_gives_the_job_that_failed():
     with pytest.raises(gpulease.JobFailed, match=f"job {first.id + 1} failed") as caught:
         gpulease.wait(first, check=True)
     assert (caught.value.job.exit_code, gpulease.ls()) == (7, [])
+
+
+def test_a_hung_job_has_failed_however_it_exits_and_has_kept_no_work():
+    command = ["sh", "-c", "trap 'exit 0' TERM; sleep 600 & wait"]
+    with pytest.raises(gpulease.JobFailed, match="hung") as caught:
+        gpulease.wait(gpulease.submit(command, stall=1, stall_start="1s", retries=0), check=True)
+    job = caught.value.job
+    assert (job.exit_code, job.recovery.hangs, job.recovery.last_hang.attempt) == (0, 1, 1)
+    assert job.goodput == 0 and job.lost.detection >= timedelta(seconds=0.9)
 
 
 def test_a_wait_times_out_and_the_job_goes_on_until_it_is_cancelled():

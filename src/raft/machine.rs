@@ -109,7 +109,7 @@ impl RaftStateMachine<Types> for Machine {
                     effects.leases.iter().any(|(_, lease)| lease.job.is_some() && lease.outcome().is_some());
                 rows = rows_of(ledger, effects, index);
                 // Only the leader that has proposed an entry answers for it.
-                responder.iter().for_each(|_| METRICS.count(effects));
+                responder.iter().for_each(|_| METRICS.count(ledger, effects));
             };
             let apply = || {
                 self.replica.apply(proposal.as_ref(), observe, |meta| {

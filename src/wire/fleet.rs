@@ -216,6 +216,7 @@ pub fn node_to<'a>(
         leases: holders.len() as u64,
         drain,
         verdict,
+        spare: None,
         labels: node.labels.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect(),
     }
 }

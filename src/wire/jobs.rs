@@ -1,7 +1,7 @@
 //! Jobs: on their way in, and as their owners see them.
 
 mod reasons;
-mod recovery;
+pub(super) mod recovery;
 
 use std::collections::BTreeMap;
 
@@ -403,6 +403,9 @@ pub(super) fn job_to(
             (directory, None) => directory.map(Into::into),
         },
         used: job.used.as_deref().map(used_to),
+        stall: job.spec.stall.map(recovery::stall_to),
+        timeline: None,
+        recovery: None,
         gpu_utilization: None,
         gpu_memory_used_mib: None,
     }

@@ -1,5 +1,7 @@
 //! What `--json` prints and webhooks send. Scripts depend on these fields: add to them, and never change one.
 
+mod recovery;
+
 use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
@@ -29,7 +31,7 @@ pub fn lease(lease: &api::Lease) -> Value {
         (lease.job.clone().unwrap_or_default(), lease.devices().map(|(_, it)| it.memory_mib).sum::<u64>());
     let memory_usage =
         job.gpu_memory_used_mib.and_then(|used| (used * 100 + leased_mib / 2).checked_div(leased_mib));
-    json!({
+    let mut value = json!({
         "id": lease.id, "job_id": lease.id, "name": request.name, "user": lease.user, "queue": lease.queue(),
         "priority": request.signed_priority(), "status": lease.status().word(), "outcome": lease.outcome().word(),
         "reason": lease.reason, "attempt": lease.attempt, "token": lease.token,
@@ -44,7 +46,11 @@ pub fn lease(lease: &api::Lease) -> Value {
         "request": asked(&request), "idle": lease.idle, "ended": lease.ended_unix_ms.map(time),
         "gpu_hours": lease.gpu_hours, "started": lease.started_unix_ms.map(time), "time_left": seconds(lease.time_left_ms),
         "used": job.used.as_ref().map(used), "project": request.project,
-    })
+    });
+    value["goodput"] = lease.goodput.into();
+    value["lost_seconds"] = job.timeline.as_ref().map(recovery::lost_seconds).into();
+    value["quiet"] = lease.quiet.into();
+    value
 }
 
 pub fn used(used: &api::Used) -> Value {
@@ -97,7 +103,7 @@ fn drain(it: &api::Withdrawal) -> Value {
 fn verdict(it: &api::Verdict) -> Value {
     json!({
         "reason": it.reason, "since": time(it.unix_ms), "remedy": it.remedy, "out": it.is_out,
-        "back_in": seconds(it.back_in_ms), "relapses": it.relapses,
+        "back_in": seconds(it.back_in_ms), "relapses": it.relapses, "suspicion": it.is_suspicion,
     })
 }
 
@@ -132,6 +138,8 @@ fn details(job: &api::Job) -> Value {
         "retries_used": job.retries_used, "array": job.array, "array_index": job.array_index,
         "array_size": job.array_size, "checkpointed": job.checkpointed_unix_ms.map(time),
         "preemptions": job.preemptions, "pulling_image": job.is_pulling_image, "gpu_memory_used_mib": job.gpu_memory_used_mib,
+        "stall": job.stall.as_ref().map(recovery::stall), "recovery": job.recovery.as_deref().map(recovery::recovery),
+        "timeline": job.timeline.as_ref().map(recovery::stretches),
         "past": past.collect::<Value>(), "charges": job.charges.iter().map(charge).collect::<Value>(),
     })
 }
@@ -188,6 +196,7 @@ pub fn node(node: &api::Node) -> Value {
         "verdict": node.verdict.as_ref().map(verdict), "offline_gpus": indexes(&|gpu| gpu.offline.is_some()),
         "unhealthy_gpus": indexes(&|gpu| !is_healthy(node, gpu)), "modes": modes.collect::<BTreeSet<_>>(),
         "outside_mib": outside_mib(node), "mig_instances": mig_instances(node),
+        "spare": node.spare.as_ref().map(recovery::spare),
     })
 }
 

@@ -1,13 +1,14 @@
 //! Leases and events on their way out.
 
 use super::jobs::job_to;
+use super::jobs::recovery::{recovery_to, timeline_to};
 use super::mig::instance_to;
 use super::request::request_to;
 use super::{api, as_float};
 use crate::access;
 use crate::model::{
-    Caller, Event, EventKind, Isolation, Lease, LeaseView, Outcome, Slice, Span, State, Victim, Why, count,
-    rely_for,
+    Caller, Cause, Event, EventKind, Isolation, Lease, LeaseView, Outcome, Slice, Span, State, Victim, Why,
+    count, rely_for,
 };
 
 pub fn status_of(lease: &Lease) -> api::LeaseStatus {
@@ -59,6 +60,8 @@ impl LeaseMessage {
             job.notify_to.clear();
             job.annotations.clear();
             job.past.iter_mut().for_each(|attempt| attempt.reason.clear());
+            let hang = job.recovery.as_mut().and_then(|recovery| recovery.last_hang.as_mut());
+            hang.into_iter().flat_map(|hang| &mut hang.ranks).for_each(|rank| rank.frame = None);
             lease.reason = self.public_reason;
         }
         lease
@@ -66,19 +69,27 @@ impl LeaseMessage {
 }
 
 pub fn lease_to(
-    LeaseView { lease, now, reason, is_simulated, queue, effective_priority, open_charge, .. }: LeaseView,
+    LeaseView { lease, now, reason, is_simulated, queue, effective_priority, open_charge, unix_ms, spares }: LeaseView,
 ) -> LeaseMessage {
     let public_reason = reason.as_ref().map(|reason| reason.public.clone());
     let obstacle = reason.as_ref().and_then(|reason| reason.obstacle);
     let reason = reason.map(|reason| reason.to_string());
     let (grant, job) = (lease.last_grant(), lease.job.as_deref());
+    let (timeline, recovery) = (lease.timeline(unix_ms), recovery_to(&lease, &spares, now));
     let mut shown = api::Lease {
         id: lease.id,
         user: lease.user.to_string(),
         request: Some(request_to(&lease.request, lease.grace)),
         status: status_of(&lease).into(),
         outcome: outcome_of(&lease).into(),
-        job: job.map(|job| job_to(&lease, job, reason.as_ref(), obstacle, open_charge.as_ref())),
+        // A job that has only just started has lost nothing.
+        goodput: timeline.as_ref().map(|timeline| timeline.goodput().map_or(1.0, as_float)),
+        quiet: recovery.as_ref().is_some_and(|recovery| recovery.quiet_since_unix_ms.is_some()),
+        job: job.map(|job| api::Job {
+            timeline: timeline.as_ref().map(timeline_to),
+            recovery: recovery.map(Box::new),
+            ..job_to(&lease, job, reason.as_ref(), obstacle, open_charge.as_ref())
+        }),
         reason,
         attempt: grant.map_or(job.map_or(0, |job| job.attempts_over()), |grant| grant.attempt),
         token: grant.map(|grant| grant.token),
@@ -163,7 +174,7 @@ pub(super) fn slice_to(slice: &Slice) -> api::Slice {
 
 /// All that [`event_kind`] gives.
 pub const EVENT_KINDS: &str = "submitted granted claimed gathering displaced claim_lost notice requeued paused resumed \
-    idle released cancelled expired preempted timed_out succeeded failed nodes_imported node_up node_down \
+    updated quiet slow_node hung idle released cancelled expired preempted timed_out succeeded failed nodes_imported node_up node_down \
     node_removed gpu_offline gpu_online node_drained node_resumed node_rebooted sick well policy_set \
     token_created token_revoked invited upgraded halted recovered";
 
@@ -174,6 +185,7 @@ pub fn event_kind(kind: &EventKind) -> &'static str {
         EventKind::Claimed { .. } => "claimed",
         EventKind::Gathering(_) => "gathering",
         EventKind::Displaced { .. } => "displaced",
+        EventKind::Notice { cause: Cause::Hung(_), .. } => "hung",
         EventKind::Notice { .. } => "notice",
         EventKind::Ended(outcome) => outcome.as_str(),
         EventKind::NodesImported(_) => "nodes_imported",

@@ -107,6 +107,7 @@ pub(super) fn marks_to(marks: Option<&Marks>, now: Time) -> (Option<api::Withdra
         is_out: it.is_out,
         back_in_ms: it.back_at.map(left),
         relapses: health.relapses,
+        is_suspicion: it.is_suspicion.is_some(),
     });
     (withdrawal, verdict)
 }

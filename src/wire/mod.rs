@@ -38,6 +38,7 @@ pub use errors::{
 };
 pub use fleet::{hardware_from, identifier, labels_from, node_from, node_to};
 pub use job_tokens::{Bearer, JobToken};
+pub use jobs::recovery::spare_to;
 pub use jobs::{check_errand, check_mount, job_from, shell_quoted, used_to};
 pub use leases::{
     EVENT_KINDS, LeaseMessage, event_kind, event_to, lease_to, outcome_of, renewed_to, status_of, victim_to,

@@ -46,6 +46,7 @@ mod placement;
 mod put_back;
 mod raft;
 mod raw;
+mod recovery;
 mod replay;
 mod roles;
 mod rotation;

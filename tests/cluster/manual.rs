@@ -152,6 +152,11 @@ fn the_guide_to_an_idle_fleet_goes_as_written() {
 }
 
 #[test]
+fn the_guide_to_goodput_goes_as_written() {
+    follow("goodput.md", "--coordinators 1 --simulate 2x1xH100");
+}
+
+#[test]
 fn the_guide_to_teams_goes_as_written() {
     follow("teams.md", "--coordinators 1 --simulate 8xH100");
 }

@@ -134,7 +134,7 @@ pub fn event(event: &api::Event) -> Event {
         "claimed" => Some(Change::Claimed),
         "displaced" | "claim_lost" => Some(Change::Displaced),
         "granted" => event.token.map(Change::Granted),
-        "notice" => Some(Change::Notice),
+        "notice" | "hung" => Some(Change::Notice),
         other => outcome(other).map(Change::Ended),
     };
     let is_reclaim = change == Some(Change::Notice) && event.detail.contains("guarantee");

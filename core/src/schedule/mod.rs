@@ -55,7 +55,7 @@ pub use place::free_slices::Placement;
 pub use planner::Planner;
 pub use planner::preview::preview;
 pub use planner::standby::Standby;
-pub use spares::readiness as spare_readiness;
+pub use spares::{is_ready as is_spare_ready, readiness as spare_readiness};
 
 /// Nodes whose index entries are out of date.
 type Stale = std::collections::BTreeSet<crate::model::NodeName>;

@@ -70,15 +70,16 @@ pub fn recallable(ledger: &Ledger, state: &NodeState, spare: Option<&Spare>) -> 
     room
 }
 
-/// Each spare node of `owner`, and whether it is idle or only borrowed.
+/// Whether `spare` is in service, and idle or only borrowed.
+pub fn is_ready(ledger: &Ledger, spare: &Spare) -> bool {
+    let state = ledger.node(&spare.slice.node).filter(|state| state.is_open());
+    state.is_some_and(|it| recallable(ledger, it, Some(spare)).holds(&it.node, &spare.slice))
+}
+
+/// Each spare node of `owner`, and whether it is ready.
 pub fn readiness<'a>(
     ledger: &'a Ledger,
     owner: &SpareOwner,
 ) -> impl Iterator<Item = (NodeName, bool)> + use<'a> {
-    ledger.spares_of(owner).iter().map(|spare| {
-        let state = ledger.node(&spare.slice.node).filter(|state| state.is_open());
-        let is_ready =
-            state.is_some_and(|it| recallable(ledger, it, Some(spare)).holds(&it.node, &spare.slice));
-        (spare.slice.node.clone(), is_ready)
-    })
+    ledger.spares_of(owner).iter().map(|spare| (spare.slice.node.clone(), is_ready(ledger, spare)))
 }

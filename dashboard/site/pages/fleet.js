@@ -5,6 +5,7 @@ import { h } from "../dom.js";
 import { count, gpusOf, number, percent, span, when } from "../format.js";
 import { GpuMap } from "../map.js";
 import { bar, card, choice, chosenOf, countdown, empty, eventList, filter, jobsLink, leaseLink, nodeLink, startOf, table } from "../parts.js";
+import { sparesCard } from "./recovery.js";
 import { whyIdle } from "./why-idle.js";
 
 const COLOURINGS = ["owner", "queue", "use", "health"];
@@ -21,7 +22,7 @@ function totals(it) {
   /** These are shown only if there are any. @type {[number, string, string, string][]} */
   const seldom = [
     [it.leftover, "leftover", "Left over", "The rest of GPUs that are partly leased, which only a share can have"],
-    [it.kept, "kept", "Kept", "Kept for a pending job"],
+    [it.kept, "kept", "Kept", "Kept for a pending job, or as a spare"],
     [it.reserved, "reserved", "Reserved", "Set aside by a reservation"],
     [it.no_agent, "no-agent", "No agent", "Clients can lease these, and no job can run on them"],
   ];
@@ -93,7 +94,7 @@ export function fleet(place) {
           h("div", null,
             card(`${count(all.gpus, "GPU")} on ${count(all.nodes, "node")}`, tools,
               all.gpus ? map.draw(overview, chosenOf(place, "colour", COLOURINGS), place.query.get("node") ?? "") : empty("There are no GPUs yet. Start an agent, or import nodes.")),
-            reservations(overview), why && whyIdle(why), waiting(overview)),
+            reservations(overview), sparesCard(overview.map.spares), why && whyIdle(why), waiting(overview)),
           h("div", null,
             stopping.length > 0 && card("Under notice", all.stopping > NOTICES && jobsLink({ status: "stopping" }, `All ${number(all.stopping)}`),
               stopping.slice(0, NOTICES).map((lease) => h("div.notice", null, h("p", null, leaseLink(lease), " ", h("span.dim", null, lease.user)), countdown(lease), h("p.reason", null, lease.reason)))),

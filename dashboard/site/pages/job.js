@@ -8,10 +8,11 @@ import { count, gpusOf, idOf, isHeld, number, percent, size, span, stateOf, when
 import { Log } from "../log.js";
 import { badge, bar, card, countdown, empty, eventList, facts, filter, jobsLink, key, nodeLink, startOf, table } from "../parts.js";
 import { lastList } from "./jobs.js";
+import { goodputCard, recoveryCard } from "./recovery.js";
 
 /** What a job is doing from each kind of event on. One that has ended may be requeued. @type {Record<string, string>} */
 const PHASES = {
-  submitted: "waiting", requeued: "waiting", resumed: "waiting", granted: "running", notice: "under notice", paused: "paused",
+  submitted: "waiting", requeued: "waiting", resumed: "waiting", granted: "running", notice: "under notice", hung: "under notice", paused: "paused",
   succeeded: "ended", failed: "ended", cancelled: "ended", timed_out: "ended", preempted: "ended",
 };
 /** @type {Record<string, string>} */
@@ -148,7 +149,7 @@ export function job(place) {
       const [state, reason] = [stateOf(lease), known.why?.lease.reason ?? lease.reason];
       return [
         h("p", null, h("a", { href: lastList }, "← Jobs")),
-        h("div.title", null, h("h1", null, h("span.id", null, idOf(lease)), " ", asked.name ?? "lease"), badge(state), lease.idle && badge("idle"), lease.simulated && badge("simulated"),
+        h("div.title", null, h("h1", null, h("span.id", null, idOf(lease)), " ", asked.name ?? "lease"), badge(state), lease.quiet && badge("quiet"), lease.idle && badge("idle"), lease.simulated && badge("simulated"),
           h("div.tools", null, actionButtons(place, rights, [targetOf({ lease })]))),
         state === "stopping" && h("section.card.alarm", { "aria-label": "Grace" }, h("h2", null, "Time left to checkpoint"), countdown(lease)),
         h("section.card", null, reason && h("p.lead", null, reason), facts([
@@ -166,7 +167,7 @@ export function job(place) {
           ["Last checkpoint", details?.checkpointed_unix_ms && when(details.checkpointed_unix_ms)],
         ]), details?.command && facts([["Command", h("code.command", null, details.command)], ["Directory", details.directory && h("code", null, details.directory)]])),
         h("div.split", null,
-          h("div", null, known.why && explanation(known.why), gpuCard(lease, known.gpus), card("Attempts", null, timeline(lease, known.events), attempts(lease)),
+          h("div", null, known.why && explanation(known.why), goodputCard(lease), recoveryCard(lease), gpuCard(lease, known.gpus), card("Attempts", null, timeline(lease, known.events), attempts(lease)),
             details && lease.attempt > 0 && plots(lease, known.samples),
             details && card("Output", (asked.nodes ?? 1) > 1 && filter(place, "rank", "Rank, from 0"), mayRead() ? log.draw() : empty("Only its owner and admins can read it."))),
           h("div", null, lease.run_ms !== undefined && usedCard(lease, details?.used ?? {}), card("Events", null, eventList(known.events.slice(-EVENTS).reverse(), false)))),

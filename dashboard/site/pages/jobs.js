@@ -4,7 +4,7 @@ import { actionButtons, rightsOf, targetOf } from "../actions.js";
 import { Refusal } from "../api.js";
 import { h } from "../dom.js";
 import { count, gpusOf, number, percent, span, stateOf, statesIn, when } from "../format.js";
-import { badge, bar, card, choice, empty, filter, jobsLink, leaseLink, menu, table, toneOf, whereOrWhy } from "../parts.js";
+import { badge, bar, card, choice, empty, filter, jobsLink, leaseLink, menu, stateBadge, table, toneOf, whereOrWhy } from "../parts.js";
 import { Search } from "../search.js";
 
 const LIVE = ["running", "stopping", "queued", "paused"];
@@ -43,7 +43,7 @@ function cells(place, { lease, array }) {
   const time = (/** @type {number | undefined} */ unixMs) => (unixMs ? when(unixMs) : "–");
   if (!array) {
     return [
-      leaseLink(lease), badge(lease.idle ? "idle" : stateOf(lease)), ...owner, gpusOf(lease.request), time(lease.started_unix_ms), time(lease.ended_unix_ms),
+      leaseLink(lease), stateBadge(lease), ...owner, gpusOf(lease.request), time(lease.started_unix_ms), time(lease.ended_unix_ms),
       lease.run_ms === undefined ? "–" : span(lease.run_ms), percent(lease.job?.gpu_utilization ?? lease.job?.used?.mean_gpu_utilization), whereOrWhy(lease),
     ];
   }

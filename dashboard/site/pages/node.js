@@ -4,6 +4,7 @@ import { Refusal, call } from "../api.js";
 import { h } from "../dom.js";
 import { number, percent, size } from "../format.js";
 import { badge, bar, card, facts, leaseTable, mayOperate, table } from "../parts.js";
+import { ownerOf } from "./recovery.js";
 
 const REASON = h("label", null, "Reason", h("input", { name: "reason", maxlength: 500, autocomplete: "off" }));
 /** @param {string} text */
@@ -46,7 +47,7 @@ export function node(place) {
       [machine, leases] = [nodes[0], listed.leases];
     },
     draw() {
-      const { drain, verdict } = machine;
+      const { drain, verdict, spare } = machine;
       const rows = machine.gpus.map((gpu) => [
         gpu.index, h("span", { title: gpu.uuid }, gpu.model), gpu.mode,
         [bar([[gpu.leased_mib, "accent"], [gpu.memory_mib - gpu.leased_mib - gpu.free_mib, "out"]], gpu.memory_mib), h("span.dim", null, `${size(gpu.free_mib)} of ${size(gpu.memory_mib)} free`)],
@@ -54,12 +55,13 @@ export function node(place) {
         gpu.out_of_service ? h("span.warning", null, gpu.out_of_service) : badge(gpu.state), mayOperate(place.me) && offlineButton(place, `${name}/${gpu.index}`, gpu),
       ]);
       return [
-        h("div.title", null, h("h1", null, name), badge(machine.state), machine.drain_state && badge(machine.drain_state), verdict && badge(verdict.is_out ? "sick" : "suspected"), machine.simulated && badge("simulated"),
+        h("div.title", null, h("h1", null, name), badge(machine.state), machine.drain_state && badge(machine.drain_state), verdict && badge(verdict.is_out ? "sick" : "suspected"), spare && badge("spare"), machine.simulated && badge("simulated"),
           h("div.tools", null, mayOperate(place.me) && drainButton(place, machine))),
         h("section.card", null, facts([
           ["CPUs free", `${number(machine.free_cpu_milli / 1000)} of ${number(machine.cpu_milli / 1000)}`],
           ["Memory free", `${size(machine.free_memory_mib)} of ${size(machine.memory_mib)}`],
           ["Labels", Object.entries(machine.labels).map((pair) => pair.join("=")).join(", ")],
+          ["Spare of", spare && [ownerOf(spare), !spare.is_ready && [" ", badge("not_ready")]]],
           ["Drain ordered by", drain && [drain.by, drain.reason].filter(Boolean).join(": ")], ["Sick", verdict?.reason], ["Blocked", machine.problem],
         ])),
         card("GPUs", null, table(["#GPU", "Model", "Mode", "Memory", "#Use", "#In use", "Jobs", "State", ""], rows, "It has none.")),

@@ -59,6 +59,40 @@ class Used:
 
 
 @dataclass(frozen=True)
+class Lost:
+    """The time since a job's first start that did not go into work that it kept, by its cause."""
+
+    detection: timedelta
+    waiting: timedelta
+    restart: timedelta
+    redone: timedelta
+
+
+@dataclass(frozen=True)
+class Hang:
+    """A job's latest hang. `rank` and `node` are those that stand out, if any does."""
+
+    attempt: int
+    diagnosis: str
+    rank: int | None
+    node: str | None
+
+
+@dataclass(frozen=True)
+class Recovery:
+    """Of a job on several nodes, or with `stall`. `spares` says of each spare node whether it is ready."""
+
+    restarts_in_place: int
+    replaced_nodes: int
+    hangs: int
+    last_hang: Hang | None
+    slow_node: str | None
+    avoided_nodes: tuple[str, ...]
+    kept_nodes: tuple[str, ...]
+    spares: dict[str, bool] = field(hash=False)
+
+
+@dataclass(frozen=True)
 class Lease:
     """A lease or a job as it was at one moment. `raw` is the whole message of the API."""
 
@@ -89,6 +123,10 @@ class Lease:
     array_index: int | None = field(repr=False)
     past: tuple[Attempt, ...] = field(repr=False)
     checkpointed: datetime | None = field(repr=False)
+    goodput: float | None = field(repr=False, compare=False)
+    lost: Lost | None = field(repr=False, compare=False)
+    quiet: bool = field(repr=False)
+    recovery: Recovery | None = field(repr=False)
     raw: dict[str, Any] = field(repr=False, compare=False)
 
 
@@ -103,6 +141,24 @@ class Event:
     user: str | None
     token: int | None
     detail: str
+
+
+def _lost(timeline: dict[str, Any]) -> Lost:
+    return Lost(*(timedelta(milliseconds=timeline[f"{cause.name}_ms"]) for cause in fields(Lost)))
+
+
+def _recovery(raw: dict[str, Any]) -> Recovery:
+    hang = raw.get("last_hang")
+    return Recovery(
+        restarts_in_place=raw["restarts_in_place"],
+        replaced_nodes=raw["replaced_nodes"],
+        hangs=raw["hangs"],
+        last_hang=Hang(hang["attempt"], hang["diagnosis"], hang.get("rank"), hang.get("node")) if hang else None,
+        slow_node=raw.get("slow_node", {}).get("node"),
+        avoided_nodes=tuple(it["node"] for it in raw["avoided"]),
+        kept_nodes=tuple(raw.get("kept", {}).get("nodes", ())),
+        spares={it["node"]: it["is_ready"] for it in raw["spares"]},
+    )
 
 
 def lease_from(raw: dict[str, Any]) -> Lease:
@@ -144,6 +200,10 @@ def lease_from(raw: dict[str, Any]) -> Lease:
             for it in job.get("past", [])
         ),
         checkpointed=_moment(job["checkpointed_unix_ms"]) if "checkpointed_unix_ms" in job else None,
+        goodput=raw.get("goodput"),
+        lost=_lost(job["timeline"]) if "timeline" in job else None,
+        quiet=raw.get("quiet", False),
+        recovery=_recovery(job["recovery"]) if "recovery" in job else None,
         raw=raw,
     )
 

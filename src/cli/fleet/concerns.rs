@@ -114,6 +114,7 @@ impl<'a> Unit<'a> {
         let can_reboot = self.node.host.as_ref().is_some_and(|host| host.can_reboot);
         let (waits_for, command) = match (verdict.back_in_ms, verdict.remedy.as_str()) {
             (Some(ms), _) => (format!("the end of its hold, in {}", within(ms)), clear),
+            _ if verdict.is_suspicion => ("its diagnostic, once it is idle".into(), clear),
             _ if !verdict.is_out => {
                 let verb = if self.gpu.is_some() { "gpu offline" } else { "node drain" };
                 ("room under the policy's max_out, and takes work meanwhile".into(), command(verb, self, ""))
@@ -126,10 +127,17 @@ impl<'a> Unit<'a> {
             }
             _ => ("an operator".into(), clear),
         };
+        let state = if verdict.is_suspicion {
+            "under test"
+        } else if verdict.is_out {
+            "sick"
+        } else {
+            SUSPECTED
+        };
         Concern {
             since_unix_ms: Some(verdict.unix_ms),
             reason: Some(&verdict.reason),
-            ..self.concern(if verdict.is_out { "sick" } else { SUSPECTED }, waits_for, command)
+            ..self.concern(state, waits_for, command)
         }
     }
 }
@@ -194,5 +202,17 @@ mod tests {
         );
         let [kept] = advice("reset", false, None).try_into().unwrap();
         assert!(kept.starts_with("suspected; room under") && kept.contains("gpu offline"), "{kept}");
+    }
+
+    #[test]
+    fn a_suspicion_is_a_test_and_no_sickness() {
+        let verdict =
+            Verdict { remedy: "checks".into(), is_out: true, is_suspicion: true, ..Verdict::default() };
+        let node = Node { gpus: vec![Gpu { verdict: Some(verdict), ..Gpu::default() }], ..Node::default() };
+        let concerns: Vec<_> = Unit::all(&node).flat_map(Unit::concerns).collect();
+        assert_eq!(
+            (concerns[0].state, &*concerns[0].waits_for),
+            ("under test", "its diagnostic, once it is idle")
+        );
     }
 }

@@ -47,6 +47,13 @@ fn instances(mig: &api::Mig) -> String {
     if mig.instances.is_empty() { "no instances".into() } else { joined(each, ", ") }
 }
 
+/// "a spare of pool warm".
+fn spare(node: &api::Node) -> Option<String> {
+    let spare = node.spare.as_ref()?;
+    let owner = spare.job.map_or_else(|| format!("pool {}", spare.pool()), |id| format!("job {id}"));
+    Some(format!("a spare of {owner}{}", if spare.is_ready { "" } else { " (not ready)" }))
+}
+
 fn outside(mib: u64) -> String {
     or_blank((mib > 0).then_some(Mib(mib)))
 }
@@ -81,6 +88,7 @@ fn gpu_row(&(node, gpu): &(&api::Node, &api::Gpu)) -> [String; 11] {
         or_blank(gpu.mig.as_ref().map(instances)),
         match UNUSED_AND_NOT_FREE.iter().find(|(status, _)| status.as_str() == gpu.state) {
             _ if !state.is_empty() => state,
+            Some((GpuStatus::Kept, _)) if let Some(spare) = spare(node) => spare,
             Some((_, words)) => words.to_string(),
             None => gpu.out_of_service().into(),
         },
@@ -117,7 +125,8 @@ fn node_row(node: &api::Node) -> [String; 11] {
     };
     let not_free = UNUSED_AND_NOT_FREE.iter().filter_map(|&(status, words)| {
         let gpus = json::gpus_that_are(status, node);
-        (gpus > 0 && status != GpuStatus::NoAgent).then(|| format!("{} {words}", count(gpus, "GPU")))
+        let is_said = status == GpuStatus::NoAgent || (status == GpuStatus::Kept && node.spare.is_some());
+        (gpus > 0 && !is_said).then(|| format!("{} {words}", count(gpus, "GPU")))
     });
     [
         node.name.clone(),
@@ -129,7 +138,7 @@ fn node_row(node: &api::Node) -> [String; 11] {
         distinct(node, mode),
         outside(json::outside_mib(node)),
         or_blank(Some(json::mig_instances(node)).filter(|&all| all > 0).map(|all| count(all, "instance"))),
-        joined(state.into_iter().chain(marks).chain(not_free), "; "),
+        joined(state.into_iter().chain(marks).chain(spare(node)).chain(not_free), "; "),
         joined(node.labels.iter().map(|(key, value)| format!("{key}={value}")), ","),
     ]
 }

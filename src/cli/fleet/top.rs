@@ -66,7 +66,7 @@ impl View {
         let it = self.overview.totals.unwrap_or_default();
         let seldom = [
             (it.leftover, "+", "left over by shares"),
-            (it.kept, "k", "kept for pending jobs"),
+            (it.kept, "k", "kept for pending jobs or as spares"),
             (it.reserved, "r", "reserved"),
             (it.no_agent, "a", "without an agent"),
         ];

@@ -39,7 +39,7 @@ fn gpus(number: f64) -> String {
     count(amount(number), "GPU")
 }
 
-/// "6 of 8 GPUs not leased: 2 free, 4 kept for pending jobs".
+/// "6 of 8 GPUs not leased: 2 free, 4 kept for pending jobs or as spares".
 fn unleased(totals: &Totals) -> String {
     let parts = [
         (totals.free, "free"),

@@ -1,7 +1,7 @@
 //! `history` and `audit`.
 
 use super::select::{Selector, array_of, index_of};
-use super::show;
+use super::{recovery, show};
 use crate::cli::args::Global;
 use crate::cli::failure::{Failure, Outcome};
 use crate::cli::output::{self, or_blank};
@@ -115,6 +115,19 @@ fn flat(job: &api::Lease) -> serde_json::Value {
         .map(|key| (key, all["used"][key].clone()));
     let later = measured.into_iter().chain(["started", "project"].map(|key| (key, all[key].clone())));
     let later = later.chain(["array", "array_index"].map(|key| (key, all["job"][key].clone())));
+    let lost = [
+        ("lost_detection_seconds", "detection"),
+        ("lost_waiting_seconds", "waiting"),
+        ("lost_restart_seconds", "restart"),
+        ("lost_redone_seconds", "redone"),
+    ];
+    let later = later
+        .chain([("goodput", all["goodput"].clone())])
+        .chain(lost.map(|(key, cause)| (key, all["lost_seconds"][cause].clone())))
+        .chain(
+            ["hangs", "restarts_in_place", "replaced_nodes"]
+                .map(|key| (key, all["job"]["recovery"][key].clone())),
+        );
     columns.into_iter().map(|key| (key, all[key].clone())).chain(used).chain(later).collect()
 }
 
@@ -199,7 +212,8 @@ pub async fn history(
     if is_csv {
         return csv::print(&flat(&api::Lease::default()), jobs.iter().map(flat));
     }
-    let header = ["ID", "NAME", "USER", "QUEUE", "OUTCOME", "CODE", "ENDED", "RAN", "WHERE", "PROJECT"];
+    let header =
+        ["ID", "NAME", "USER", "QUEUE", "OUTCOME", "CODE", "ENDED", "RAN", "WHERE", "PROJECT", "GOODPUT"];
     global.list_sparse(&jobs, json::lease, (header, 9, "no such job has ended"), |job| {
         [
             job.id.to_string(),
@@ -215,6 +229,7 @@ pub async fn history(
             or_blank(job.run_ms.map(output::elapsed)),
             show::place(job),
             or_blank(job.request.as_ref().map(api::Request::project)),
+            or_blank(recovery::goodput(job)),
         ]
     })
 }

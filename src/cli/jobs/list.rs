@@ -89,7 +89,12 @@ fn cell(members: &[Lease], (heading, _, of_one): &Column) -> String {
         ),
         "STATUS" => arrays::summary(members),
         "REASON" => {
-            or_blank(members.iter().find(|lease| lease.status() == api::LeaseStatus::Queued).map(of_one))
+            let quiet = members.iter().find(|lease| lease.quiet);
+            let queued = || members.iter().find(|lease| lease.status() == api::LeaseStatus::Queued);
+            quiet.map_or_else(
+                || or_blank(queued().map(of_one)),
+                |it| format!("job {} is {}", it.id, of_one(it)),
+            )
         }
         "STARTED" | "ENDED" | "ELAPSED" | "LEFT" | "TOKEN" | "WHERE" => String::new(),
         _ => of_one(first),

@@ -8,6 +8,7 @@ pub mod history;
 pub mod job_flags;
 pub mod list;
 pub mod news;
+mod recovery;
 pub mod run;
 pub mod select;
 pub mod show;

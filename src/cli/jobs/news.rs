@@ -1,4 +1,4 @@
-//! Tells those who wait for a job what they would else not notice: that it is paused, or flagged as idle.
+//! Tells those who wait for a job what they would else not notice: that it is paused, or flagged as quiet or idle.
 
 use std::collections::BTreeSet;
 
@@ -12,10 +12,11 @@ use crate::wire::api::{Lease, LeaseStatus};
 #[derive(Default)]
 pub struct News(BTreeSet<(u64, u32, &'static str)>);
 
-/// "paused" or "idle".
+/// "paused", "quiet" or "idle".
 fn plight(lease: &Lease) -> Option<&'static str> {
     match lease.status() {
         LeaseStatus::Paused => Some("paused"),
+        LeaseStatus::Running if lease.quiet => Some("quiet"),
         LeaseStatus::Running if lease.idle => Some("idle"),
         _ => None,
     }
@@ -50,7 +51,7 @@ impl News {
             };
             Some(format!("gpulease: {} {}{more} is {}", lease.noun(), lease.id, explained(word, lease)))
         };
-        ["paused", "idle"].into_iter().filter_map(line).collect()
+        ["paused", "quiet", "idle"].into_iter().filter_map(line).collect()
     }
 }
 

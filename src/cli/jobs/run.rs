@@ -118,10 +118,22 @@ pub async fn run(global: &Global, args: Args) -> Outcome {
     if code != 0 && !is_own_failure {
         submit::explain(&lease);
     }
-    if lease.outcome() == api::Outcome::Preempted {
+    let was_not_retried = |job: &api::Job| job.reason_code() == "hung" && job.retries_used < job.retries;
+    if lease.outcome() == api::Outcome::Preempted
+        || (once.is_some() && lease.job.as_ref().is_some_and(was_not_retried))
+    {
         output::note(format!("gpulease: {}", single_pass::ADVICE));
     }
     if code == 0 { Ok(()) } else { Err(Failure::silent(code)) }
+}
+
+/// A restart in place may be too quick for its other states to be seen, so this says why there was one.
+/// `told` is how many there had been.
+fn restart_in_place(lease: &Lease, told: &mut u32) -> Option<String> {
+    let job = lease.job.as_ref()?;
+    let restarts = job.recovery.as_ref()?.restarts_in_place;
+    let last = job.past.last().filter(|_| std::mem::replace(told, restarts) < restarts)?;
+    Some(format!(", in place; attempt {} ended: {}", last.number, last.reason))
 }
 
 struct Attached<'a> {
@@ -141,6 +153,7 @@ impl Attached<'_> {
     /// Keeps `latest` so, and tells of what the job's output does not.
     async fn track(&self) -> Result<Infallible, Failure> {
         let (mut lease, mut news) = (self.latest.borrow().clone(), News::default());
+        let mut restarts = 0;
         while lease.status() != LeaseStatus::Ended {
             let is_next = |(attempt, _): &(u32, Signal)| lease.attempt != *attempt || !is_held(&lease);
             if let Some((_, signal)) = self.interrupted.get().filter(is_next) {
@@ -151,8 +164,10 @@ impl Attached<'_> {
                 // That is among the news.
                 LeaseStatus::Paused => {}
                 LeaseStatus::Running => output::note(format!(
-                    "gpulease: job {} runs again, as attempt {}",
-                    lease.id, lease.attempt
+                    "gpulease: job {} runs again, as attempt {}{}",
+                    lease.id,
+                    lease.attempt,
+                    output::or_blank(restart_in_place(&lease, &mut restarts))
                 )),
                 status => output::note(format!(
                     "gpulease: job {} is {}: {}",

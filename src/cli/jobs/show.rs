@@ -2,7 +2,7 @@
 
 use std::io;
 
-use super::{arrays, history, select, submit};
+use super::{arrays, history, recovery, select, submit};
 use crate::cli::args::Global;
 use crate::cli::failure::Outcome;
 use crate::cli::json;
@@ -24,7 +24,13 @@ pub async fn show(global: &Global, id: JobId) -> Outcome {
 }
 
 pub fn status(lease: &Lease) -> String {
-    lease.status().word() + if lease.idle { " (idle)" } else { "" }
+    lease.status().word()
+        + match (lease.quiet, lease.idle) {
+            (true, true) => " (quiet, idle)",
+            (true, false) => " (quiet)",
+            (false, true) => " (idle)",
+            (false, false) => "",
+        }
 }
 
 /// "sim-1/0,1", "sim-1/2 (0.5, MPS)", "sim-1/3 (MIG 1g.10gb)", "sim-1/0 and 3 more nodes".
@@ -160,6 +166,7 @@ fn job_rows(lease: &Lease, job: &api::Job) -> Vec<(&'static str, String)> {
     rows.extend(
         earlier.map(|it| ("earlier", format!("attempt {} on {}: {}", it.number, it.nodes[0], it.reason))),
     );
+    rows.extend(recovery::rows(lease, job));
     rows
 }
 

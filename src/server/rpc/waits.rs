@@ -51,7 +51,7 @@ impl Coordinator {
     ) -> Result<api::Lease> {
         let wait = within("wait_ms", Span::millis(call.wait_ms), Span(0), limits::LONG_POLL)?;
         let (deadline, mut route) = (Instant::now() + wait.into(), self.route.clone());
-        let (mut was_idle, mut seat) = (None, None);
+        let (mut first_flags, mut seat) = (None, None);
         loop {
             // Before the read, or a change between the two would be missed.
             let mut changes = self.member.replica.watch(Subject::Lease(call.id));
@@ -61,7 +61,7 @@ impl Coordinator {
                 .for_reader(&caller);
             let is_same = lease.status == call.while_status
                 && call.while_attempt.is_none_or(|it| it == lease.attempt)
-                && *was_idle.get_or_insert(lease.idle) == lease.idle;
+                && *first_flags.get_or_insert((lease.idle, lease.quiet)) == (lease.idle, lease.quiet);
             if !is_same || Instant::now() >= deadline {
                 self.telemetry.add_to_lease(&mut lease);
                 return Ok(lease);

@@ -74,7 +74,7 @@ async fn exchange(stream: impl AsyncRead + AsyncWrite + Unpin, request: Request<
 
 impl Hook {
     pub fn new(config: &Webhook, dir: &Path) -> io::Result<Hook> {
-        let (uri, kinds) =
+        let (uri, mut kinds) =
             config.uri().and_then(|uri| Ok((uri, config.kinds()?))).map_err(io::Error::other)?;
         let ca = config.ca.as_ref().map(|ca| dir.join(ca));
         let tls = (uri.scheme_str() == Some("https")).then(|| connector(ca.as_deref())).transpose().map_err(
@@ -88,6 +88,7 @@ impl Hook {
         let id = u64::from_be_bytes(
             *wire::hash_secret(&format!("{uri} {kinds:?}")).0.first_chunk().expect("it has 32"),
         );
+        kinds.extend(Webhook::ADDED_EVENTS.into_iter().filter(|_| config.events.is_none()));
         let key = config.secret.as_ref().map(|secret| hmac::Key::new(hmac::HMAC_SHA256, secret.as_bytes()));
         Ok(Hook { id, uri, kinds, key, tls })
     }

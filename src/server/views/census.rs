@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use crate::ledger::{Ledger, NodeState};
 use crate::model::{GpuStatus, Lease, Name, Ppm, UserName};
-use crate::schedule::Survey;
+use crate::schedule::{Survey, spare_readiness};
 use crate::server::telemetry::Telemetry;
-use crate::wire::api;
+use crate::wire::{self, api};
 
 const UNMEASURED: u8 = 255;
 const MOST_RESERVATIONS: usize = 32;
@@ -41,6 +41,10 @@ pub fn take(ledger: &Ledger, telemetry: &Telemetry) -> (api::Totals, api::FleetM
     };
     ledger.nodes("").for_each(|state| census.add_node(state, telemetry));
     census.map.reservations = reservations(ledger);
+    for (owner, _) in ledger.all_spares() {
+        let spares = spare_readiness(ledger, owner);
+        census.map.spares.extend(spares.map(|(node, is_ready)| wire::spare_to(owner, &node, is_ready)));
+    }
     (census.totals, census.map)
 }
 

@@ -1,6 +1,7 @@
 //! The metrics that are read off a coordinator's state when it is scraped. Only the leader gives those
-//! of the fleet. Labels name queues, models, nodes and GPUs, and never users or jobs.
+//! of the fleet. Labels name queues, pools, models, nodes and GPUs, and never users or jobs.
 
+use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;
 
 use openraft::async_runtime::WatchReceiver;
@@ -13,8 +14,8 @@ use crate::config::life_left;
 use crate::history::Kind;
 use crate::ledger::Ledger;
 use crate::metrics::{self, METRICS};
-use crate::model::{AccountOwner, GpuStatus, NodeStatus};
-use crate::schedule::Survey;
+use crate::model::{AccountOwner, GpuStatus, NodeStatus, Phase, SpareOwner};
+use crate::schedule::{Survey, spare_readiness};
 use crate::server::{Coordinator, Route};
 use crate::wire::{Promised, json};
 
@@ -47,6 +48,8 @@ impl Coordinator {
         if let Some(ledger) = self.led_ledger() {
             fleet_gauges(&all, &ledger);
             queue_gauges(&all, &ledger);
+            goodput_gauges(&all, &ledger);
+            spare_gauges(&all, &ledger);
         }
         [METRICS.registry.gather(), all.0.gather()].concat()
     }
@@ -232,5 +235,56 @@ fn queue_gauges(all: &Gauges, ledger: &Ledger) {
         ];
         let labels = [&*queue_node.name, queue_node.queue.parent.as_deref().unwrap_or_default()];
         gauges.iter().zip(values).for_each(|(gauge, value)| gauge.with_label_values(&labels).set(value));
+    }
+}
+
+fn goodput_gauges(all: &Gauges, ledger: &Ledger) {
+    let (rules, help) =
+        (ledger.rules(), "Running jobs that are flagged as quiet, in the queue and below it.");
+    let quiet = all.by("queue_quiet", help, &["queue", "parent"]);
+    let help = "The timelines of the jobs that hold or keep nodes now, times their GPUs.";
+    let time = all.by("queue_running_job_gpu_seconds", help, metrics::QUEUE_AND_PHASE);
+    let keeping = ledger.keeping_nodes().filter_map(|id| ledger.lease(id));
+    let mut sums = BTreeMap::<_, (u64, [f64; Phase::ALL.len()])>::new();
+    for lease in ledger.all_holders().chain(keeping) {
+        let Some(timeline) = lease.timeline(ledger.unix_ms()) else { continue };
+        let observed = lease.job.as_ref().and_then(|job| job.observed()).filter(|_| lease.is_running());
+        let is_quiet = observed.is_some_and(|observed| observed.quiet_since_unix_ms.is_some());
+        let own = Phase::ALL.map(|phase| metrics::gpu_seconds(lease, timeline.total_ms(phase)));
+        for queue in &rules.queue_node_of(lease).path {
+            let (quiet_jobs, totals) = sums.entry(queue).or_default();
+            *quiet_jobs += u64::from(is_quiet);
+            totals.iter_mut().zip(own).for_each(|(total, own)| *total += own);
+        }
+    }
+    for queue_node in rules.queues() {
+        METRICS.expect_queue(queue_node);
+        let (quiet_jobs, totals) = sums.remove(&queue_node.name).unwrap_or_default();
+        let parent = queue_node.queue.parent.as_deref().unwrap_or_default();
+        quiet.with_label_values(&[&*queue_node.name, parent]).set(quiet_jobs as f64);
+        for (phase, total) in Phase::ALL.into_iter().zip(totals) {
+            time.with_label_values(&metrics::queue_and_phase(queue_node, phase)).set(total);
+        }
+    }
+}
+
+fn spare_gauges(all: &Gauges, ledger: &Ledger) {
+    let help = "Spare nodes that are ready, not_ready, or missing. Those of jobs have no pool.";
+    let nodes = all.by("spare_nodes", help, &["pool", "state"]);
+    let add = |pool: &str, counts: [usize; 3]| {
+        for (state, count) in ["ready", "not_ready", "missing"].into_iter().zip(counts) {
+            nodes.with_label_values(&[pool, state]).add(count as f64);
+        }
+    };
+    add("", [0; 3]);
+    let pools = ledger.policy().recovery().pools.iter();
+    let of_pools = pools.map(|(name, pool)| (&**name, SpareOwner::Pool(name.clone()), pool.size));
+    let of_jobs = ledger
+        .wanting_spares()
+        .filter_map(|id| Some(("", SpareOwner::Job(id), ledger.lease(id)?.job.as_ref()?.spec.spares?)));
+    for (pool, owner, wanted) in of_pools.chain(of_jobs) {
+        let ready = spare_readiness(ledger, &owner).filter(|(_, is_ready)| *is_ready).count();
+        let present = ledger.spares_of(&owner).len();
+        add(pool, [ready, present - ready, (wanted as usize).saturating_sub(present)]);
     }
 }

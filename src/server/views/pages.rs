@@ -5,7 +5,7 @@ use prost::Message;
 use crate::ledger::{Ledger, NodeState};
 use crate::model::{Caller, Invalid, Lease, limits};
 use crate::raft::Applied;
-use crate::schedule::{Survey, view};
+use crate::schedule::{Survey, is_spare_ready, view};
 use crate::wire::{self, api, within};
 
 /// The most items that one page looks at, so that a filter that matches little stays quick.
@@ -77,6 +77,8 @@ pub fn node(ledger: &Ledger, survey: &Survey<'_>, state: &NodeState) -> api::Nod
     let (session, available) = (state.session.as_ref(), survey.node(state));
     let mut node =
         wire::node_to(&state.node, session, &available, &holders, |unit| ledger.marks(unit), ledger.now());
+    let spare = ledger.spare_on(&state.node.name);
+    node.spare = spare.map(|(owner, it)| wire::spare_to(owner, &it.slice.node, is_spare_ready(ledger, it)));
     for gpu in node.gpus.iter_mut() {
         gpu.out_of_service =
             gpu.out_of_service.take().or(ledger.held_back().map(|why| format!("its node is {why}")));

@@ -18,6 +18,7 @@ const FILES: &[(&str, &str)] = &files![
     "/icon.svg" "/style.css" "/app.js" "/api.js" "/dom.js" "/format.js" "/parts.js" "/chart.js" "/colours.js" "/map.js"
     "/log.js" "/pages/fleet.js" "/pages/node.js" "/pages/jobs.js" "/pages/job.js" "/pages/queues.js" "/pages/usage.js"
     "/pages/members.js" "/pages/why-idle.js" "/actions.js" "/search.js" "/csv.js" "/update.js" "/pages/gpu-hours.js"
+    "/pages/recovery.js"
 ];
 
 pub fn paths() -> impl Iterator<Item = &'static str> {

@@ -208,6 +208,7 @@ impl Job {
             ("TIMEOUT", _) => "TimeLimit",
             ("NODE_FAIL", _) => "NodeDown",
             ("OUT_OF_MEMORY", _) => "OutOfMemory",
+            ("FAILED", "hung") => "InactiveLimit",
             ("FAILED", code) if code == "not_started" || self.details.was_killed => "JobLaunchFailure",
             ("FAILED", _) => "NonZeroExitCode",
             _ => "None",
@@ -219,7 +220,8 @@ impl Job {
         match (self.details.exit_code, self.state()) {
             (_, "OUT_OF_MEMORY") => (0, 125),
             (Some(code @ 129..), _) if self.details.was_killed => (0, code - 128),
-            (None, "FAILED") => (1, 0),
+            // A hung job has failed, however it then exits.
+            (None | Some(0), "FAILED") => (1, 0),
             (code, _) => (code.unwrap_or(0), 0),
         }
     }

@@ -47,6 +47,7 @@ pub(super) fn reason_of<'a>(
         (_, Some(Pause::By(user))) => return Some(("paused", Some(user))),
         (_, Some(Pause::OverLease)) => "over_lease",
         (_, Some(Pause::InDoubt)) => "in_doubt",
+        _ if lease.kept().is_some() => "replacement",
         _ if job.begin_unix_ms.is_some() => "begin_time",
         _ if !job.awaits.is_empty() => "dependency",
         _ => obstacle.unwrap_or("resources"),

@@ -218,7 +218,8 @@ impl Marks {
     /// Why the unit gets no work. `withdrawn` is the word for what an operator does to it.
     pub fn why_out(&self, withdrawn: &str) -> Option<Text> {
         let by_operator = self.withdrawal.as_ref().map(|it| format!("{withdrawn} {it}"));
-        let why = by_operator.or_else(|| Some(format!("sick: {}", self.in_force()?.why)))?;
+        let state = |verdict: &Verdict| if verdict.is_suspicion.is_some() { "under test" } else { "sick" };
+        let why = by_operator.or_else(|| self.in_force().map(|it| format!("{}: {}", state(it), it.why)))?;
         Some(why.as_str().into())
     }
 }

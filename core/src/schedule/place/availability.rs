@@ -137,6 +137,7 @@ impl<'a> Survey<'a> {
             None if node.host.is_none() => GpuStatus::NoAgent,
             None if reserved::barring(&candidate, node).is_some() => GpuStatus::Reserved,
             None if unkept.gpu_units[slot] < gpu.units() as i64 => GpuStatus::Kept,
+            None if !is_usable && ledger.spare_on(&node.name).is_some() => GpuStatus::Kept,
             None if rest.gpu_units[slot] < free.gpu_units[slot] => GpuStatus::Free,
             // It takes only jobs that ask for an instance.
             None if gpu.mig.is_some() && has_cpus_and_memory && !gpu.terms.is_intruded => GpuStatus::Free,

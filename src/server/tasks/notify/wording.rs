@@ -33,7 +33,7 @@ fn as_code(text: &str) -> String {
 
 fn ending(outcome: Outcome, exit_code: Option<u8>) -> String {
     match (outcome, exit_code) {
-        (Outcome::Failed, Some(code)) => format!("failed with code {code}"),
+        (Outcome::Failed, Some(code @ 1..)) => format!("failed with code {code}"),
         (Outcome::TimedOut, _) => "timed out".into(),
         (Outcome::Cancelled | Outcome::Preempted, _) => format!("was {}", outcome.as_str()),
         _ => outcome.as_str().into(),
@@ -66,7 +66,7 @@ fn headline(notification: &Notification, quote: Quote) -> String {
     format!("{} {id}{name} {what}", if array_size.is_some() { "Array" } else { "Job" })
 }
 
-/// An array's failures, and whether later notifications were dropped.
+/// An array's failures, what to do about a hang, and whether later notifications were dropped.
 fn details(notification: &Notification) -> Vec<String> {
     let (id, mut lines) = (notification.id, Vec::new());
     if let News::ArrayEnded(report) = &notification.news {
@@ -75,6 +75,16 @@ fn details(notification: &Notification) -> Vec<String> {
         if let more @ 1.. = (report.failed as usize).saturating_sub(report.failures.len()) {
             lines.push(format!("  and {more} more, which `gpulease show {id}` names"));
         }
+    }
+    match notification.news {
+        News::Quiet(_) => lines.extend([
+            format!("  It runs on, and holds its GPUs. `gpulease logs {id} --tail 20` shows its last output."),
+            format!("  If it has hung, `gpulease requeue {id}` starts it again. A job with --stall needs no such help."),
+        ]),
+        News::Hung => lines.push(format!(
+            "  You need not act. `gpulease show {id}` compares its ranks, and `gpulease logs {id}` has the evidence."
+        )),
+        _ => {}
     }
     if notification.dropped_after > 0 {
         let dropped = count(notification.dropped_after, "later notification");

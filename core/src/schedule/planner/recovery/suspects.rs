@@ -21,7 +21,7 @@ impl Planner {
         // A diagnostic needs its GPUs to itself, and a share may have neighbours for ever.
         let can_be_checked = host.is_some_and(|host| host.can.diagnose.is_some())
             && matches!(lease.request.shape.gpus, GpuNeed::Whole(_));
-        let why = format!("it is checked, since job {} has hung or crashed on it repeatedly", lease.id);
+        let why = format!("job {} has hung or crashed on it repeatedly", lease.id);
         for part in
             lease.slice_on(node).filter(|_| is_repeated && can_be_checked).iter().flat_map(|it| &it.gpus)
         {
