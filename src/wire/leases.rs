@@ -272,3 +272,20 @@ impl api::Lease {
         self.slices.iter().flat_map(|slice| slice.devices.iter().map(|device| (slice.node.as_str(), device)))
     }
 }
+
+#[test]
+fn the_stack_frames_of_a_hang_are_only_for_its_owner_and_admins() {
+    let rank = api::HungRank { frame: Some("secret.py:1".into()), step: Some(7), ..Default::default() };
+    let last_hang = Some(api::Hang { ranks: vec![rank], ..Default::default() });
+    let recovery = Some(Box::new(api::Recovery { last_hang, ..Default::default() }));
+    let job = Some(api::Job { recovery, ..Default::default() });
+    let message = LeaseMessage::of_ended(api::Lease { user: "ada".into(), job, ..Default::default() });
+    let seen_by = |user: &str, role| {
+        let lease = message.clone().for_reader(&Caller { user: user.into(), role, ..Caller::admin() });
+        let rank = lease.job.unwrap().recovery.unwrap().last_hang.unwrap().ranks.remove(0);
+        (rank.frame.is_some(), rank.step)
+    };
+    use crate::model::Role::{Admin, User};
+    assert_eq!([seen_by("ada", User), seen_by("root", Admin)], [(true, Some(7)); 2]);
+    assert_eq!(seen_by("bob", User), (false, Some(7)));
+}

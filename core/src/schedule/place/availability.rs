@@ -113,6 +113,9 @@ impl<'a> Survey<'a> {
         let mut unkept = ledger.free(state, None);
         let in_the_way = self.backfills.iter().filter(|it| it.way_for(&candidate).is_none());
         in_the_way.filter_map(|it| it.pledge_on(ledger, state)).for_each(|pledge| unkept.take(node, &pledge));
+        if let Some((_, spare)) = candidate.barring_spare(state) {
+            unkept.take(node, &reservation::pledge_of(ledger, state, &spare.slice));
+        }
         let amounts = unkept.gpu_units.iter_mut().chain([&mut unkept.cpu_milli, &mut unkept.memory_mib]);
         amounts.for_each(|amount| *amount = (*amount).max(0));
 
@@ -137,7 +140,6 @@ impl<'a> Survey<'a> {
             None if node.host.is_none() => GpuStatus::NoAgent,
             None if reserved::barring(&candidate, node).is_some() => GpuStatus::Reserved,
             None if unkept.gpu_units[slot] < gpu.units() as i64 => GpuStatus::Kept,
-            None if !is_usable && ledger.spare_on(&node.name).is_some() => GpuStatus::Kept,
             None if rest.gpu_units[slot] < free.gpu_units[slot] => GpuStatus::Free,
             // It takes only jobs that ask for an instance.
             None if gpu.mig.is_some() && has_cpus_and_memory && !gpu.terms.is_intruded => GpuStatus::Free,
