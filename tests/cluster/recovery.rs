@@ -109,7 +109,7 @@ fn a_lost_node_is_replaced_by_a_borrowed_spare_and_the_bill_shows_who_paid() {
     for (by, name) in [("user", "pool warm"), ("class", "spare")] {
         let meters = cluster.json(&format!("usage --by {by}"));
         let metered =
-            row(&meters, by, name).unwrap_or_else(|| panic!("{meters}"))["total_gpu_hours"].as_f64();
+            row(&meters, by, name).unwrap_or_else(|| panic!("{meters}"))["gpu_hours"].as_f64();
         let gpu_ms = [metered, paid["gpu_hours"].as_f64()].map(|hours| hours.unwrap() * 3.6e6);
         assert!(gpu_ms[0] > 0.0 && (gpu_ms[0] - gpu_ms[1]).abs() < 20.0, "{meters} against {bill}");
     }

@@ -43,7 +43,7 @@ fn gpus(number: f64) -> String {
 fn unleased(totals: &Totals) -> String {
     let parts = [
         (totals.free, "free"),
-        (totals.kept, "kept for pending jobs"),
+        (totals.kept, "kept for pending jobs or as spares"),
         (totals.reserved, "reserved"),
         (totals.stranded, "stranded"),
         (totals.leftover, "left over from shares"),
