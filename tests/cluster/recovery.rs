@@ -108,8 +108,7 @@ fn a_lost_node_is_replaced_by_a_borrowed_spare_and_the_bill_shows_who_paid() {
     assert_eq!([&paid["user"], &paid["queue"]], ["pool warm", "lab"]);
     for (by, name) in [("user", "pool warm"), ("class", "spare")] {
         let meters = cluster.json(&format!("usage --by {by}"));
-        let metered =
-            row(&meters, by, name).unwrap_or_else(|| panic!("{meters}"))["gpu_hours"].as_f64();
+        let metered = row(&meters, by, name).unwrap_or_else(|| panic!("{meters}"))["gpu_hours"].as_f64();
         let gpu_ms = [metered, paid["gpu_hours"].as_f64()].map(|hours| hours.unwrap() * 3.6e6);
         assert!(gpu_ms[0] > 0.0 && (gpu_ms[0] - gpu_ms[1]).abs() < 20.0, "{meters} against {bill}");
     }
@@ -193,7 +192,7 @@ fn a_quiet_gang_is_flagged_until_it_speaks_again() {
 fn a_hung_job_has_failed_even_if_it_then_exits_with_zero() {
     let cluster = fleet(1);
     let script = "trap 'exit 0' TERM; sleep 600 & wait";
-    let ran = cluster.sh("run --stall 1s --stall-start 1s", script).run().exits(1);
+    let ran = cluster.sh("run --restart --stall 1s --stall-start 1s", script).run().exits(1);
     ran.says("runs again, as attempt 2, in place").says("job 1 failed: hung: it made no progress");
     let job = cluster.run("wait 1 --json").exits(1).json();
     assert_eq!([&job["outcome"], &job["job"]["reason_code"]], ["failed", "hung"]);
