@@ -140,7 +140,7 @@ fn record_attempts(planner: &mut Planner, report: &Report) -> Result<(), Refusal
             planner.follow_activity(&part, activity, ending.is_some());
         }
         if let Some(ending) = ending {
-            planner.diagnose_if_last(&part);
+            planner.follow_ending(&part);
             let policy = &planner.ledger().policy().devices.health;
             let is_own_fault =
                 report.xids.iter().any(|&(of, code)| of == token && policy.class_of(code) == XidClass::Job);

@@ -157,6 +157,7 @@ impl Ledger {
 
     pub(super) fn erase_node(&mut self, name: &NodeName) -> Option<Arc<NodeState>> {
         let state = self.nodes.remove(name)?;
+        self.drop_spare_on(name);
         self.index.judged -= state.judged;
         for gpu in &state.node.gpus {
             self.index.gpus.remove(&gpu.uuid);

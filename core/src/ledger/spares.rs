@@ -17,6 +17,11 @@ impl Ledger {
         self.spares.iter()
     }
 
+    /// Up to when `owner` has been charged, if it has spares.
+    pub fn spares_charged(&self, owner: &SpareOwner) -> Option<crate::model::Time> {
+        self.spares.get(owner).map(|spares| spares.charged)
+    }
+
     pub fn spares_of(&self, owner: &SpareOwner) -> &[Spare] {
         self.spares.get(owner).map_or(&[], |spares| &spares.all)
     }
@@ -67,6 +72,14 @@ impl Ledger {
         if !spares.all.is_empty() {
             self.spares.insert(owner.clone(), Arc::new(spares));
         }
+    }
+
+    /// For a node that goes, or gets other hardware, which its spare may not fit.
+    pub(super) fn drop_spare_on(&mut self, node: &NodeName) {
+        let Some((owner, at)) = self.index.spare_nodes.get(node).cloned() else { return };
+        let mut spares = Spares::clone(&self.spares[&owner]);
+        spares.all.remove(at);
+        self.put_spares(&owner, spares);
     }
 
     /// Before `after` takes the place of `before` in the indexes.

@@ -119,7 +119,9 @@ impl Books {
                 let is_near = |other: &Entry| other.parts.iter().any(|a| parts.iter().any(|b| a.0 == b.0));
                 let passed = self.live.iter().filter(|(_, it)| it.phase == Phase::Gathering && is_near(it));
                 let passed = passed.map(|(id, _)| *id).collect();
-                self.set(lease, Phase::Running { since: *decided, passed }, parts);
+                // A restart in place does not begin the minimum run time anew.
+                let since = if self.live[lease].phase == Phase::Keeping { 0 } else { *decided };
+                self.set(lease, Phase::Running { since, passed }, parts);
                 self.live.entry(*lease).and_modify(|entry| entry.may_have_aged = self.rules.ages);
             }
             Fact::Notice { lease, .. } => {

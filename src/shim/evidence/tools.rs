@@ -83,7 +83,11 @@ impl Tools<'_> {
             && self.may_read_from_outside(process.pid)
         {
             let command = [program.to_string_lossy().into()].into_iter().chain(dump(process.pid.as_raw()));
-            result = self.run(Ok(self.as_shim(command.collect())));
+            let dumped = self.run(Ok(self.as_shim(command.collect())));
+            // The process may have become another account's meanwhile.
+            if self.may_read_from_outside(process.pid) {
+                result = dumped;
+            }
         }
         let mut threads = result?;
         threads.sort_by_key(|thread| thread.thread_name.as_deref() != Some("MainThread"));

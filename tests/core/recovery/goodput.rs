@@ -33,6 +33,18 @@ fn a_hang_costs_its_detection_the_work_since_the_checkpoint_and_a_restart() {
 }
 
 #[test]
+fn a_checkpoint_on_notice_does_not_turn_a_hang_into_work() {
+    let mut fleet = Fleet::of(1);
+    let id = fleet.submit("ada", with_stall(gang(1)));
+    fleet.pass(Span::secs(100));
+    fleet.tell(id, "n0", Activity { quiet: MINUTE, is_stalled: true, ..Activity::default() });
+    fleet.pass(Span::secs(5));
+    fleet.checkpoint(id);
+    fleet.stop(id);
+    assert_eq!(fleet.seconds(id), [40, 0, 60, 0, 5]);
+}
+
+#[test]
 fn a_job_without_checkpoints_is_taken_to_start_over() {
     let mut fleet = Fleet::of(2);
     let id = fleet.submit("ada", gang(2));

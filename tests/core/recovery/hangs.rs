@@ -152,3 +152,20 @@ fn the_rank_that_differs_is_named_and_none_if_all_are_alike() {
         "rank 2 on n2 went quiet 5s before the others"
     );
 }
+
+#[test]
+fn a_learned_limit_grows_at_no_cost_while_the_job_pauses_at_one_step() {
+    let mut fleet = Fleet::of(1);
+    let mut job = gang(1);
+    (job.spec.stall, job.spec.retries) = (Some(Stall { limit: None, start: None }), 1);
+    let id = fleet.submit("ada", job);
+    let mut limits = Vec::new();
+    while fleet.lease(id).is_running() {
+        let longest_pause = fleet.job(id).restarts.unwrap().longest_pause;
+        let quiet = fleet.job(id).spec.stall.unwrap().limit_at(Pace { steps: 100, longest_pause });
+        fleet.tell(id, "n0", at_step(100, Activity { quiet, ..stalled() }));
+        fleet.end_on(id, "n0", EndingKind::Failed, at_step(100, stalled()));
+        limits.push(quiet.as_millis() / 60_000);
+    }
+    assert_eq!(limits, [1, 1, 3, 9, 27, 81, 243]);
+}

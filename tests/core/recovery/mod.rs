@@ -62,9 +62,12 @@ impl Fleet {
         fleet
     }
 
-    fn set_recovery(&mut self, recovery: RecoveryPolicy) {
-        let policy = Policy { recovery: Some(Box::new(recovery)), ..Policy::default() };
+    fn set_policy(&mut self, policy: Policy) {
         self.cluster.call("admin", Call::SetPolicy(policy)).unwrap();
+    }
+
+    fn set_recovery(&mut self, recovery: RecoveryPolicy) {
+        self.set_policy(Policy { recovery: Some(Box::new(recovery)), ..Policy::default() });
     }
 
     fn try_submit(&mut self, user: &str, job: JobAsk) -> Answer {

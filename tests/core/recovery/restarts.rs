@@ -176,16 +176,49 @@ fn restarts_in_place_keep_nodes_from_the_queue_for_about_one_time_limit() {
 }
 
 #[test]
-fn a_higher_priority_still_gets_the_nodes_that_a_gang_keeps() {
-    let mut fleet = Fleet::of(2);
-    let policy = Policy { priority_over_others: Some(true), ..Policy::default() };
-    fleet.cluster.call("admin", Call::SetPolicy(policy)).unwrap();
-    let id = fleet.submit("ada", gang(2));
+fn a_higher_priority_takes_only_what_it_needs_of_the_nodes_that_a_gang_keeps() {
+    let mut fleet = Fleet::of(3);
+    fleet.set_policy(Policy { priority_over_others: Some(true), ..Policy::default() });
+    let id = fleet.submit("ada", gang(3));
     fleet.lose_rank(id, 0);
-    let mut urgent = gang(1);
-    urgent.ask.request.priority = 5;
-    let urgent = fleet.submit("bob", urgent);
-    assert!(fleet.lease(urgent).is_running() && fleet.nodes(id).is_empty());
+    let urgent = fleet.submit("bob", with_priority(gang(1)));
+    assert!(fleet.lease(urgent).is_running() && fleet.lease(id).missing_nodes() == 2);
+}
+
+#[test]
+fn a_restart_in_place_does_not_begin_the_minimum_run_time_anew() {
+    let mut fleet = Fleet::of(2);
+    let mut policy = Policy { priority_over_others: Some(true), ..Policy::default() };
+    policy.sharing.min_run = Span::secs(100);
+    fleet.set_policy(policy);
+    let id = fleet.submit("ada", gang(2));
+    fleet.submit("bob", with_priority(gang(2)));
+    fleet.pass(Span::secs(90));
+    fleet.crash_on(id, "n0");
+    assert!(fleet.lease(id).is_running());
+    fleet.pass(Span::secs(11));
+    assert!(fleet.lease(id).notice().is_some());
+}
+
+#[test]
+fn a_gang_that_has_backfilled_does_not_restart_into_the_reservation() {
+    let mut fleet = Fleet::of(3);
+    let limited = |mut job: JobAsk, secs| {
+        job.ask.request.time_limit = Some(Span::secs(secs));
+        job
+    };
+    fleet.submit("ada", limited(gang(1), 1_000));
+    let large = fleet.submit("ada", limited(gang(3), 100));
+    let id = fleet.submit("ada", limited(gang(2), 900));
+    assert!(fleet.lease(large).backfill_reservation().is_some() && fleet.lease(id).is_running());
+    fleet.pass(Span::secs(800));
+    fleet.crash_on(id, &fleet.nodes(id)[0]);
+    assert_eq!(fleet.job(id).restarts.unwrap().in_place, 0);
+}
+
+fn with_priority(mut job: JobAsk) -> JobAsk {
+    job.ask.request.priority = 5;
+    job
 }
 
 #[test]

@@ -101,3 +101,36 @@ fn a_job_cannot_keep_more_spares_than_the_policy_or_its_quota_allows() {
     let id = fleet.submit("ada", with_spares(gang(4), 1));
     assert!(fleet.lease(id).is_running() && fleet.spares(&SpareOwner::Job(id)).is_empty());
 }
+
+#[test]
+fn the_spares_of_a_users_jobs_count_against_the_quota_together() {
+    let mut fleet = Fleet::of(8);
+    fleet.set_policy(Policy { max_gpus: Some(gpulease::model::Ppm::of_gpus(10)), ..Policy::default() });
+    let ids = [(); 2].map(|()| fleet.submit("ada", with_spares(gang(2), 1)));
+    assert_eq!(ids.map(|id| fleet.spares(&SpareOwner::Job(id)).len()), [1, 0]);
+}
+
+#[test]
+fn a_pool_takes_its_node_from_a_jobs_spare() {
+    let mut fleet = Fleet::of(3);
+    let id = fleet.submit("ada", with_spares(gang(2), 1));
+    let spare = fleet.spares(&SpareOwner::Job(id));
+    let pools = [("main".into(), SparePool { size: 1, ..SparePool::default() })].into();
+    fleet.set_recovery(RecoveryPolicy { pools, ..RecoveryPolicy::DEFAULT });
+    assert_eq!(fleet.spares(&SpareOwner::Pool("main".into())), spare);
+    assert!(fleet.spares(&SpareOwner::Job(id)).is_empty());
+}
+
+#[test]
+fn a_spare_ends_with_the_gpu_that_its_node_has_lost() {
+    let mut fleet = Fleet::of(3);
+    let id = fleet.submit("ada", with_spares(gang(2), 1));
+    let name = fleet.spares(&SpareOwner::Job(id))[0].0.clone();
+    let mut smaller = Node::clone(&fleet.cluster.replica.node(&name).unwrap().hardware);
+    smaller.gpus.pop();
+    fleet.report(&name, |report| report.node = Some(smaller));
+    let mut small = gang(1);
+    small.ask.request.shape.gpus = gpulease::model::GpuNeed::Whole(1);
+    let small = fleet.submit("bob", small);
+    assert_eq!(fleet.nodes(small), [name]);
+}

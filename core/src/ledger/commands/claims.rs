@@ -46,8 +46,10 @@ impl Ledger {
             self.availability_profile(node, WhatIf { displaced: &with_own_claim, ..what_if }).from(claim.due)
         })?;
 
+        let taken: BTreeSet<_> = claim.slices.iter().map(|slice| &slice.node).collect();
         for other in displaced {
-            self.set_claim(other, None, Some(EventKind::Displaced { by: id }), effects);
+            let rest = kept_without(&other, |node| taken.contains(node));
+            self.set_claim(other, rest, Some(EventKind::Displaced { by: id }), effects);
         }
         let cause = match right {
             _ if lease.job.is_some() && self.format() >= JOB_PREEMPTOR_FORMAT => {
@@ -110,9 +112,7 @@ impl Ledger {
 
     /// Because `node` can no longer meet it. A job that keeps nodes between two attempts loses only that one.
     pub(crate) fn drop_claim(&mut self, lease: Arc<Lease>, node: &NodeName, effects: &mut Effects) {
-        let mut rest = lease.claim().filter(|claim| claim.kept.is_some()).cloned();
-        rest.iter_mut().for_each(|claim| claim.slices.retain(|slice| slice.node != *node));
-        let rest = rest.filter(|claim| !claim.slices.is_empty());
+        let rest = kept_without(&lease, |other| other == node);
         self.set_claim(lease, rest, Some(EventKind::ClaimLost(node.clone())), effects);
     }
 
@@ -132,6 +132,13 @@ impl Ledger {
         let after = with_claim(&lease, claim);
         self.store(Some(lease), after, event, effects);
     }
+}
+
+/// What is left to a job that keeps nodes once it has lost some. Any other claim is lost whole.
+fn kept_without(lease: &Lease, is_lost: impl Fn(&NodeName) -> bool) -> Option<Claim> {
+    let mut rest = lease.claim().filter(|claim| claim.kept.is_some())?.clone();
+    rest.slices.retain(|slice| !is_lost(&slice.node));
+    (!rest.slices.is_empty()).then_some(rest)
 }
 
 fn with_claim(lease: &Lease, claim: Option<Claim>) -> Lease {

@@ -88,7 +88,7 @@ impl Ledger {
         if let Some(job) = &mut after.job {
             job.waited = Span(job.waited.0.saturating_add((self.now() - job.queued).0));
             job.avoid = None;
-            Ledger::count_restart(&lease, job, granted_slices);
+            self.count_restart(&lease, job, granted_slices);
         }
         let granted = self.store(Some(lease), after, Some(event), effects);
         self.tell_dependents_of_start(&granted);

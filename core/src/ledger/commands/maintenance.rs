@@ -23,7 +23,8 @@ impl Ledger {
         of_nodes.filter_map(|(name, marks)| Some((name, marks.withdrawal.as_ref()?)))
     }
 
-    /// How many GPUs verdicts keep out of service. A node without any counts as one.
+    /// How many GPUs verdicts keep out of service. A node without any counts as one. Those that
+    /// are only under suspicion do not count, or a user could fill `max_out` and so keep sick GPUs in service.
     pub fn judged(&self) -> usize {
         self.index.judged
     }
@@ -222,7 +223,8 @@ impl Ledger {
         let (hardware, mut judged) = (&state.hardware, 0);
         let mut gpu_config_of = |gpu: &Gpu| {
             let marks = self.marks(&Unit::Gpu(gpu.uuid.clone()));
-            judged += usize::from(marks.and_then(Marks::in_force).is_some());
+            judged +=
+                usize::from(marks.and_then(Marks::in_force).is_some_and(|it| it.is_suspicion.is_none()));
             let terms =
                 self.policy.devices.gpu_config_of(hardware, gpu, marks.map_or(Mib(0), |it| it.outside));
             let out =

@@ -36,7 +36,8 @@ impl Ledger {
     /// Whether a running job that is stopped for `cause`, or ends without a notice, may keep its nodes.
     pub fn may_restart_in_place(&self, lease: &Lease, cause: Option<&Cause>) -> bool {
         let (Some(job), Some(grant)) = (&lease.job, lease.held()) else { return false };
-        let has_borrowed = grant.origin.as_ref().is_some_and(|origin| !origin.lenders.is_empty());
+        let has_borrowed = grant.origin.as_ref().is_some_and(|origin| !origin.lenders.is_empty())
+            || job.restarts.as_ref().is_some_and(|restarts| restarts.has_backfilled);
         // Otherwise failing just before the time limit would keep the nodes from the queue for ever.
         let held = job.restarts.as_ref().map_or(0, |it| it.held.0).saturating_add((self.now() - grant.at).0);
         self.watches_jobs()
@@ -86,6 +87,7 @@ impl Ledger {
     /// After the verdict: progress gives the job its retries back.
     pub(super) fn carry_over(&self, job: &mut Job, grant: &Grant, was_free: bool) {
         let (has_advanced, observed) = (job.has_advanced(), job.observed().cloned().unwrap_or_default());
+        let pause = job.repeated_pause();
         let Some(restarts) = &mut job.restarts else { return };
         restarts.free += u32::from(was_free);
         // The peers of a node that dies crash or hang before it is known to be lost, and are not at fault.
@@ -94,13 +96,7 @@ impl Ledger {
             restarts.avoided.retain(|avoid| avoid.until <= grant.at + limits::RELAPSE);
         }
         restarts.is_excused = !has_advanced && (restarts.is_excused || observed.is_excused);
-        // A job that is taken for hung twice at the same step may only pause there, as for an evaluation.
-        let pause = observed.noticed_unix_ms.zip(observed.stalled_unix_ms);
-        if let Some((to, from)) =
-            pause.filter(|_| observed.step.is_some() && observed.step == restarts.best_step)
-        {
-            restarts.longest_pause = restarts.longest_pause.max(Span::millis(to.saturating_sub(from)));
-        }
+        restarts.longest_pause = restarts.longest_pause.max(pause.unwrap_or_default());
         restarts.best_step = restarts.best_step.max(observed.step);
         restarts.held = Span(restarts.held.0.saturating_add((self.now() - grant.at).0));
         if has_advanced && restarts.free < limits::FREE_RESTARTS {
@@ -109,16 +105,31 @@ impl Ledger {
     }
 
     /// As `lease` is granted `slices`.
-    pub(super) fn count_restart(lease: &Lease, job: &mut Job, slices: &[Slice]) {
-        let Some(restarts) = &mut job.restarts else { return };
+    pub(super) fn count_restart(&self, lease: &Lease, job: &mut Job, slices: &[Slice]) {
         if lease.kept().is_none() {
-            restarts.held = Span(0);
+            if lease.is_watched() && self.watches_jobs() {
+                let restarts = job.restarts.get_or_insert_default();
+                (restarts.held, restarts.has_backfilled) = (Span(0), self.is_backfill(lease, slices));
+            }
             return;
         }
+        let restarts = job.restarts.get_or_insert_default();
         let former = former_nodes(lease);
         let replaced = slices.iter().filter(|slice| !former.contains(&slice.node)).count();
         restarts.in_place = restarts.in_place.saturating_add(1);
         restarts.replaced_nodes = restarts.replaced_nodes.saturating_add(replaced as u32);
+    }
+
+    /// Whether a job that `lease` does not outrank counts on having some of `slices` back at its time limit.
+    fn is_backfill(&self, lease: &Lease, slices: &[Slice]) -> bool {
+        let priority = self.rules.effective_priority_of(lease);
+        let nodes = slices.iter().filter_map(|slice| self.node(&slice.node));
+        let mut waiters = nodes.flat_map(|state| self.backfills(state)).filter(|other| other.id != lease.id);
+        lease.request.time_limit.is_some()
+            && waiters.any(|other| {
+                other.backfill_reservation().is_some_and(|claim| claim.due != Time::NEVER)
+                    && self.rules.effective_priority_of(other) >= priority
+            })
     }
 
     /// The job has waited for a replacement for long enough, and queues.

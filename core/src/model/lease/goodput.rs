@@ -102,10 +102,12 @@ impl Timeline {
         extend(Phase::Waiting, Some(granted));
         let startup = observed.and_then(|it| it.startup);
         extend(Phase::Restart, startup.map(|startup| granted.saturating_add(startup.as_millis())));
-        extend(Phase::Kept, if tail == Tail::Kept { Some(end) } else { job.saved_unix_ms() });
+        // A checkpoint that a hung job writes on its notice has only the work from before the hang.
+        let stalled = observed.and_then(|it| it.stalled_unix_ms);
+        let saved = job.saved_unix_ms().map(|saved| saved.min(stalled.unwrap_or(saved)));
+        extend(Phase::Kept, if tail == Tail::Kept { Some(end) } else { saved });
         let noticed = observed.and_then(|it| it.noticed_unix_ms).unwrap_or(end);
-        let stalled = observed.and_then(|it| it.stalled_unix_ms).unwrap_or(noticed);
-        extend(Phase::Redone, Some(stalled.min(noticed)));
+        extend(Phase::Redone, Some(stalled.unwrap_or(noticed).min(noticed)));
         extend(Phase::Detection, Some(noticed));
         extend(Phase::Restart, Some(end));
         timeline

@@ -43,6 +43,9 @@ pub struct Restarts {
     pub avoided: Vec<Avoid>,
     #[n(11)]
     pub last_hang: Option<Shared<Hang>>,
+    /// It has its nodes only because its time limit ends before another job's backfill reservation is due.
+    #[n(12)]
+    pub has_backfilled: bool,
 }
 
 /// What the leader has noted of the attempt under way.
@@ -161,12 +164,25 @@ impl Job {
         }
     }
 
+    /// How long the attempt under way has stood still, if an earlier one ended at the same step. The job may
+    /// only pause there, as for an evaluation, and `--stall auto` then learns from this.
+    pub fn repeated_pause(&self) -> Option<Span> {
+        let (observed, restarts) = (self.observed()?, self.restarts.as_ref()?);
+        let is_repeated = observed.step.is_some_and(|step| step > 0) && observed.step == restarts.best_step;
+        let pause = observed.noticed_unix_ms?.saturating_sub(observed.stalled_unix_ms?);
+        is_repeated.then_some(Span::millis(pause))
+    }
+
     /// Whether a failure of the attempt under way would use none of the job's retries.
     pub fn fails_for_free(&self) -> bool {
         let is_excused = self.observed().is_some_and(|observed| observed.is_excused);
+        let is_learning = self.spec.stall.is_some_and(|stall| stall.limit.is_none())
+            && self
+                .repeated_pause()
+                .is_some_and(|pause| (limits::LEAST_LEARNED_STALL..limits::UNLEARNED_STALL).contains(&pause));
         self.spec.retries > 0
             && self.restarts.as_ref().is_some_and(|restarts| restarts.free < limits::FREE_RESTARTS)
-            && (is_excused || self.has_advanced())
+            && (is_excused || is_learning || self.has_advanced())
     }
 
     /// Of that attempt, if it is the latest that has hung.

@@ -69,8 +69,7 @@ pub struct Planner {
     running: Running,
     failure_records: FailureRecords,
     watches: recovery::hangs::Watches,
-    /// When the spares may next be reviewed.
-    spares_due: Time,
+    spare_review: recovery::spares::Review,
     gang_facts: recovery::spares::KnownGangs,
     mistakes: Vec<Violation>,
 }
@@ -145,7 +144,7 @@ impl Planner {
             command,
             Command::Open(_) | Command::Withdraw { .. } | Command::SetHealth { .. } | Command::SetPolicy(_)
         ) {
-            self.spares_due = Time(0);
+            self.spare_review.due = Time(0);
         }
         self.spent += command.weight().max(work_of(&effects));
         self.commands.push(command);

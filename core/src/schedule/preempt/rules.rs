@@ -7,7 +7,7 @@
 use std::cell::Cell;
 
 use super::{cycles, defragment};
-use crate::model::{AccountOwner, EffectivePriority, Lease, Right, Time};
+use crate::model::{AccountOwner, EffectivePriority, Lease, Right, Span, Time};
 use crate::schedule::place::pack::Free;
 use crate::schedule::quota::caps;
 use crate::schedule::quota::guarantee::{self, Owed};
@@ -187,7 +187,10 @@ impl<'a> Preemptor<'a> {
 
     fn min_run_ends(&self, other: &Lease, right: Right) -> Time {
         let grant = other.held().filter(|_| !matches!(right, Right::Reserve | Right::Spare));
-        grant.map_or(Time(0), |grant| grant.at + self.candidate.ledger.policy().sharing.min_run)
+        // Otherwise a gang that restarts in place often enough could never be preempted.
+        let earlier = other.job.as_ref().and_then(|job| job.restarts.as_ref()).map_or(0, |it| it.held.0);
+        let left = Span(self.candidate.ledger.policy().sharing.min_run.0.saturating_sub(earlier));
+        grant.map_or(Time(0), |grant| grant.at + left)
     }
 
     /// From when the preemptor may take what `other` has, if ever. The time may be in the past.

@@ -47,8 +47,12 @@ impl Planner {
     /// In a fleet too small for that, a symptom may take out one unit, and failing jobs may not.
     fn may_take_out(&self, unit: &Unit, is_black_hole: bool) -> bool {
         let (ledger, max_out) = (&self.ledger, self.ledger.policy().devices.health.max_out);
-        let is_out =
-            |uuid: &GpuUuid| ledger.marks(&Unit::Gpu(uuid.clone())).and_then(Marks::in_force).is_some();
+        let is_out = |uuid: &GpuUuid| {
+            ledger
+                .marks(&Unit::Gpu(uuid.clone()))
+                .and_then(Marks::in_force)
+                .is_some_and(|it| it.is_suspicion.is_none())
+        };
         let more = match (unit, ledger.node_of(unit)) {
             (Unit::Node(_), Some(state)) if !state.node.gpus.is_empty() => {
                 state.node.gpus.iter().filter(|gpu| !is_out(&gpu.uuid)).count()
@@ -172,8 +176,13 @@ impl Planner {
             Some(symptom)
                 if symptom.remedy > verdict.remedy || has_passed || verdict.is_suspicion.is_some() =>
             {
-                let found =
-                    Verdict { why: symptom.why.clone(), is_black_hole: false, is_suspicion: None, ..verdict };
+                let found = Verdict {
+                    why: symptom.why.clone(),
+                    is_black_hole: false,
+                    is_suspicion: None,
+                    is_out: verdict.is_out && verdict.is_suspicion.is_none(),
+                    ..verdict
+                };
                 anew(found, symptom.remedy)
             }
             None if has_passed && verdict.is_suspicion.is_some() => {

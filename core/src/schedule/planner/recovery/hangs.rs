@@ -26,7 +26,41 @@ pub type Watches = BTreeMap<LeaseId, Watch>;
 pub struct Watch {
     token: FencingToken,
     nodes: BTreeMap<NodeName, Seen>,
+    /// How many of `nodes` are in each state, so that a report need not look at them all.
+    counts: BTreeMap<NodeState, usize>,
     reviewed: Time,
+}
+
+/// What the states of all nodes come to.
+#[derive(Clone, Copy, PartialEq)]
+struct JobState {
+    is_quiet: bool,
+    is_stalled: bool,
+}
+
+impl Watch {
+    fn set(&mut self, node: &NodeName, seen: Option<Seen>) {
+        if let Some(old) = self.nodes.remove(node) {
+            self.counts.entry(old.state).and_modify(|count| *count -= 1);
+        }
+        if let Some(seen) = seen {
+            *self.counts.entry(seen.state).or_default() += 1;
+            self.nodes.insert(node.clone(), seen);
+        }
+    }
+
+    /// `None` until all the nodes that are `at_work` have been heard.
+    fn state(&self, at_work: usize) -> Option<JobState> {
+        let states = || self.counts.iter().filter(|(_, count)| **count > 0).map(|(state, _)| state);
+        let (has_steps, is_saving) = (states().any(|it| it.has_steps), states().any(|it| it.is_saving));
+        let counted = || states().filter(|state| state.has_steps == has_steps);
+        let is_stalled = match Bug::HangOnOneNode.is_planted() {
+            true => counted().any(|state| state.is_stalled),
+            false => counted().all(|state| state.is_stalled),
+        };
+        let is_quiet = !is_saving && counted().all(|state| state.is_quiet);
+        (self.nodes.len() >= at_work).then_some(JobState { is_quiet, is_stalled: is_stalled && !is_saving })
+    }
 }
 
 /// The latest word of one node.
@@ -38,7 +72,7 @@ struct Seen {
     typical_step: Option<Span>,
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct NodeState {
     has_steps: bool,
     is_quiet: bool,
@@ -68,8 +102,13 @@ impl Planner {
         if awaits_diagnosis(&lease) && !activity.evidence.is_empty() && !is_known {
             news.push(Observation::Evidence(part.node.clone(), activity.evidence.clone()));
         }
-        if !has_ended && lease.is_running() && self.take_in(part, grant.token, activity) {
-            news.extend(self.review(&lease));
+        let at_work = grant.slices.len() - job.progress.gone.len();
+        if lease.is_running()
+            && !has_ended
+            && let Some(state) = self.take_in(part, at_work, activity)
+        {
+            self.spent += at_work / 64;
+            news.extend(self.review(&lease, state));
         }
         // While this copy lasts, each change of the job would clone all its slices.
         drop(lease);
@@ -77,7 +116,8 @@ impl Planner {
     }
 
     /// Just before the ending of `part` is recorded.
-    pub fn diagnose_if_last(&mut self, part: &Part) {
+    pub fn follow_ending(&mut self, part: &Part) {
+        self.watches.get_mut(&part.lease).into_iter().for_each(|watch| watch.set(&part.node, None));
         let Some(lease) = self.watched(part.lease).filter(|lease| awaits_diagnosis(lease)) else { return };
         let Some(job) = lease.job.as_ref().filter(|job| job.progress.gone.len() + 1 == lease.slices().len())
         else {
@@ -97,16 +137,15 @@ impl Planner {
         self.decide(Command::Observe { lease, observation: Box::new(observation) });
     }
 
-    /// Returns whether the job's nodes are to be compared now.
-    fn take_in(&mut self, part: &Part, token: FencingToken, activity: &Activity) -> bool {
+    /// Returns the state of the job, if its nodes are to be compared now.
+    fn take_in(&mut self, part: &Part, at_work: usize, activity: &Activity) -> Option<JobState> {
         let (now, quiet_after) = (self.ledger.now(), self.ledger.policy().recovery().quiet_after);
         let watch = self.watches.entry(part.lease).or_default();
-        if watch.token != token {
-            *watch = Watch { token, ..Watch::default() };
+        if watch.token != part.token {
+            *watch = Watch { token: part.token, ..Watch::default() };
         }
-        let before = watch.nodes.get(&part.node);
-        if before.is_some_and(|later| later.age > activity.age) {
-            return false;
+        if watch.nodes.get(&part.node).is_some_and(|later| later.age > activity.age) {
+            return None;
         }
         let state = NodeState {
             has_steps: activity.steps.is_some(),
@@ -114,47 +153,32 @@ impl Planner {
             is_stalled: activity.is_stalled,
             is_saving: activity.is_saving,
         };
-        let is_due = before.is_none_or(|before| before.state != state) || now >= watch.reviewed + REVIEW;
-        let typical_step = activity.steps.and_then(|steps| steps.typical);
-        watch.nodes.insert(
-            part.node.clone(),
-            Seen { age: activity.age, state, heard: now, quiet: activity.quiet, typical_step },
+        let (before, typical_step) = (watch.state(at_work), activity.steps.and_then(|steps| steps.typical));
+        watch.set(
+            &part.node,
+            Some(Seen { age: activity.age, state, heard: now, quiet: activity.quiet, typical_step }),
         );
-        if is_due {
-            watch.reviewed = now;
-        }
-        is_due
+        let after =
+            watch.state(at_work).filter(|&after| Some(after) != before || now >= watch.reviewed + REVIEW)?;
+        watch.reviewed = now;
+        Some(after)
     }
 
-    fn review(&self, lease: &Lease) -> Vec<Observation> {
+    fn review(&self, lease: &Lease, JobState { is_quiet, is_stalled }: JobState) -> Vec<Observation> {
         let (Some(job), Some(watch)) = (&lease.job, self.watches.get(&lease.id)) else { return Vec::new() };
-        if watch.nodes.len() + job.progress.gone.len() < lease.slices().len() {
-            return Vec::new();
-        }
-        let at_work = lease.slices().iter().map(|it| &it.node).filter(|it| !job.progress.gone.contains(*it));
-        let Some(all) = at_work.map(|node| watch.nodes.get_key_value(node)).collect::<Option<Vec<_>>>()
-        else {
-            return Vec::new();
-        };
+        let all: Vec<_> = watch.nodes.iter().collect();
         let has_steps = all.iter().any(|(_, seen)| seen.state.has_steps);
-        let counted = || all.iter().map(|(_, seen)| seen).filter(|seen| seen.state.has_steps == has_steps);
-        let is_saving = all.iter().any(|(_, seen)| seen.state.is_saving);
-        let quiet =
-            counted().map(|seen| self.ledger.now() + seen.quiet - seen.heard).min().unwrap_or_default();
+        let counted = all.iter().map(|(_, seen)| seen).filter(|seen| seen.state.has_steps == has_steps);
+        let quiet = counted.map(|seen| self.ledger.now() + seen.quiet - seen.heard).min().unwrap_or_default();
         // What a silent node said last may be out of date, and the job's TTL deals with such a node.
         let is_in_touch = |(node, _): &(&NodeName, _)| {
             self.ledger.node(node).and_then(|it| it.session.as_ref()).is_some_and(|it| !it.is_silent)
         };
-        let has_stalled = match Bug::HangOnOneNode.is_planted() {
-            true => counted().any(|seen| seen.state.is_stalled),
-            false => counted().all(|seen| seen.state.is_stalled),
-        };
-        if job.spec.stall.is_some() && has_stalled && !is_saving && all.iter().all(is_in_touch) {
+        if job.spec.stall.is_some() && is_stalled && all.iter().all(is_in_touch) {
             return vec![Observation::Hung(quiet)];
         }
 
         let observed = job.observed();
-        let is_quiet = !is_saving && counted().all(|seen| seen.state.is_quiet);
         let was_quiet = observed.is_some_and(|it| it.quiet_since_unix_ms.is_some());
         let named = observed.and_then(|it| it.slow_node.as_ref()).map(|slow| &slow.node);
         let slow_node = slowest(&all, named);

@@ -143,7 +143,10 @@ impl Planner {
                 is_backfill_reservation: false,
                 kept: Some(Kept { until, ..kept }),
             };
-            if !self.decide(Command::Claim { lease: id, claim, victims, displaced, right }) {
+            // A quota of one model is known to hold only now.
+            let has_room =
+                caps::check(&Candidate::of(&self.ledger, &gang), &self.ledger.gpus_in(&claim.slices)).is_ok();
+            if !has_room || !self.decide(Command::Claim { lease: id, claim, victims, displaced, right }) {
                 return;
             }
         }

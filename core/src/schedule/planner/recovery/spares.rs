@@ -20,6 +20,15 @@ const REVIEW: Span = Span::secs(1);
 /// Idle spares are charged at least this often.
 const CHARGE: Span = Span::secs(600);
 
+/// The work of one review, in command weights. The owners that it does not reach come first in the next.
+const REVIEW_BUDGET: usize = 1_024;
+
+#[derive(Default)]
+pub struct Review {
+    pub due: Time,
+    next_owner: Option<SpareOwner>,
+}
+
 /// When a spare will be ready at the latest, and the GPUs of the jobs that must end before that.
 type Wait = (Time, Ppm);
 
@@ -107,14 +116,21 @@ fn prospect(
 ) -> Option<(Wait, Spare)> {
     let shape = wish.shape_on(state).filter(|_| state.is_open())?;
     let (node, present) = (&state.node, ledger.spare_on(&state.node.name));
-    let is_spoken_for = match present {
-        Some((other, _)) => other != owner,
-        None => state.has_backfill_reservations() || ledger.claimants(state).next().is_some(),
+    // A node is the spare of one owner, so a small spare must not keep a pool or a larger one from it.
+    let is_spoken_for = match (present, owner) {
+        (Some((other, _)), _) if other == owner => false,
+        (Some((SpareOwner::Pool(_), _)), _) => true,
+        (Some((_, spare)), SpareOwner::Job(_))
+            if Slice::total_gpus([&spare.slice]) >= shape.gpus_per_node() =>
+        {
+            true
+        }
+        _ => state.has_backfill_reservations() || ledger.claimants(state).next().is_some(),
     };
     if is_spoken_for {
         return None;
     }
-    let present = present.map(|(_, spare)| spare);
+    let present = present.filter(|(other, _)| *other == owner).map(|(_, spare)| spare);
     let room = spares::recallable(ledger, state, present);
     let since = present.map_or(ledger.now(), |spare| spare.since);
     let own =
@@ -142,15 +158,19 @@ impl Planner {
         if owners.is_empty() {
             return;
         }
-        if now >= self.spares_due {
-            // A large fleet with many owners is reviewed less often, so that this takes little of the leader's time.
-            let spent = self.spent;
-            owners.iter().for_each(|owner| self.choose_spares(owner));
-            self.spares_due = now + REVIEW.max(Span::millis((self.spent - spent) as u64));
-            self.alarm.set(self.alarm.get().min(now + CHARGE));
-        } else {
-            self.alarm.set(self.alarm.get().min(self.spares_due));
+        let mut next = self.spare_review.due;
+        if now >= self.spare_review.due {
+            let (spent, first) = (self.spent, self.spare_review.next_owner.take());
+            let mut rest = owners.into_iter().filter(|owner| Some(owner) >= first.as_ref());
+            while self.spent - spent < REVIEW_BUDGET
+                && let Some(owner) = rest.next()
+            {
+                self.choose_spares(&owner);
+            }
+            self.spare_review = Review { due: now + REVIEW, next_owner: rest.next() };
+            next = now + if self.spare_review.next_owner.is_some() { REVIEW } else { CHARGE };
         }
+        self.alarm.set(self.alarm.get().min(next));
     }
 
     pub(crate) fn choose_spares(&mut self, owner: &SpareOwner) {
@@ -169,12 +189,20 @@ impl Planner {
                 choose(ledger, owner, &wish)
             }
         };
-        self.spent += 1 + looked_at / 16;
-        let charged =
-            ledger.all_spares().find(|(other, _)| *other == owner).map(|(_, spares)| spares.charged);
-        if chosen != ledger.spares_of(owner) || charged.is_some_and(|time| ledger.now() >= time + CHARGE) {
-            self.decide(Command::SetSpares { owner: owner.clone(), spares: chosen });
+        self.spent += 1 + (looked_at + ledger.all_spares().size_hint().0) / 16;
+        let is_due = ledger.spares_charged(owner).is_some_and(|time| ledger.now() >= time + CHARGE);
+        if chosen == ledger.spares_of(owner) && !is_due {
+            return;
         }
+        let taken: BTreeSet<_> = chosen.iter().map(|spare| spare.slice.node.clone()).collect();
+        let losers: BTreeSet<_> =
+            taken.iter().filter_map(|node| Some(ledger.spare_on(node)?.0.clone())).collect();
+        for loser in losers.into_iter().filter(|loser| loser != owner) {
+            let left =
+                self.ledger.spares_of(&loser).iter().filter(|spare| !taken.contains(&spare.slice.node));
+            self.decide(Command::SetSpares { spares: left.cloned().collect(), owner: loser });
+        }
+        self.decide(Command::SetSpares { owner: owner.clone(), spares: chosen });
     }
 
     fn note_gang_facts(&mut self, id: LeaseId) {
@@ -193,9 +221,24 @@ impl Planner {
         let asked = gang.job.as_ref()?.spec.spares?;
         let most = asked.min(ledger.policy().recovery().most_spares(gang.request.shape.nodes));
         let candidate = Candidate::of(ledger, gang);
-        // Spares count against the quotas as further nodes would.
+        // Spares count against the quotas as further nodes would, and so do those of the jobs under the same quotas.
+        let rules = ledger.rules();
+        let limited = rules.along(candidate.queue_node).find(|above| !above.queue.limit.is_empty());
+        let shares_a_quota = |other: &Lease| {
+            other.user == gang.user
+                || limited.is_some_and(|above| rules.queue_node_of(other).path.contains(&above.name))
+        };
+        let mut beside = facts.gpus.clone();
+        for id in ledger
+            .wanting_spares()
+            .filter(|&id| id != gang.id && ledger.lease(id).is_some_and(|it| shares_a_quota(it)))
+        {
+            for spare in ledger.spares_of(&SpareOwner::Job(id)) {
+                beside.shift_all(&ledger.gpus_in(std::slice::from_ref(&spare.slice)), 1);
+            }
+        }
         let is_within_quotas = |count: &u32| {
-            let mut gpus = facts.gpus.clone();
+            let mut gpus = beside.clone();
             gpus.shift_all(&ledger.gpus_in(&own[..own.len().min(*count as usize)]), 1);
             caps::check(&candidate, &gpus).is_ok()
         };
@@ -216,7 +259,10 @@ impl Planner {
 fn choose(ledger: &Ledger, owner: &SpareOwner, wish: &dyn Wish) -> (Vec<Spare>, usize) {
     let rate = |state: &NodeState| {
         let (wait, spare) = prospect(ledger, owner, wish, state)?;
-        Some(((wait, ledger.spare_on(&state.node.name).is_none(), wish.distance(&state.node)), spare))
+        // Among equals it stays where it is, and takes another's spare last.
+        let change =
+            ledger.spare_on(&state.node.name).map_or(1, |(other, _)| if other == owner { 0 } else { 2 });
+        Some(((wait, change, wish.distance(&state.node)), spare))
     };
     let present = ledger.spares_of(owner).iter().filter_map(|spare| ledger.node(&spare.slice.node));
     let mut rated: Vec<_> = present.filter_map(rate).collect();
