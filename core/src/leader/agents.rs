@@ -140,11 +140,11 @@ fn record_attempts(planner: &mut Planner, report: &Report) -> Result<(), Refusal
             planner.follow_activity(&part, activity, ending.is_some());
         }
         if let Some(ending) = ending {
-            planner.follow_ending(&part);
             let policy = &planner.ledger().policy().devices.health;
             let is_own_fault =
                 report.xids.iter().any(|&(of, code)| of == token && policy.class_of(code) == XidClass::Job);
             planner.weigh(&part, ending, is_own_fault);
+            planner.follow_ending(&part, ending);
             let ending = match planner.ledger().format() >= CHARGES_FORMAT {
                 true => ending.clone(),
                 false => Ending { ran: None, used: None, killed: None, ..ending.clone() },

@@ -90,11 +90,6 @@ impl Ledger {
         let pause = job.repeated_pause();
         let Some(restarts) = &mut job.restarts else { return };
         restarts.free += u32::from(was_free);
-        // The peers of a node that dies crash or hang before it is known to be lost, and are not at fault.
-        if job.progress.ending.as_ref().is_some_and(|ending| ending.kind == EndingKind::Lost) {
-            restarts.blamed.retain(|&(_, time)| time <= grant.at);
-            restarts.avoided.retain(|avoid| avoid.until <= grant.at + limits::RELAPSE);
-        }
         restarts.is_excused = !has_advanced && (restarts.is_excused || observed.is_excused);
         restarts.longest_pause = restarts.longest_pause.max(pause.unwrap_or_default());
         restarts.best_step = restarts.best_step.max(observed.step);

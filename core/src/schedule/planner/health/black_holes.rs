@@ -87,13 +87,8 @@ impl Planner {
         let is_excused = counts_as_failure && self.try_to_condemn(&lease, node, &gpus) && excuse(self);
         let is_retried = ending == Some(EndingKind::Failed) && job.retries_used < job.spec.retries;
         // A gang keeps its nodes after a crash, and leaves one only if it crashes there again.
-        let is_gang = lease.slices().len() > 1 && self.ledger.may_restart_in_place(&lease, None);
-        if is_gang && ending == Some(EndingKind::Failed) && lease.is_running() && !is_excused {
-            // A command that runs on the first node alone fails there, whichever node is at fault.
-            if lease.command_node().is_none() {
-                self.blame(&lease, node);
-            }
-        } else if (is_retried || ending == Some(EndingKind::Lost)) && lease.is_running() && !is_excused {
+        let is_steered = is_retried && !self.ledger.may_restart_in_place(&lease, None);
+        if (is_steered || ending == Some(EndingKind::Lost)) && lease.is_running() && !is_excused {
             self.steer_retry(&lease, node, gpus, counts_as_failure);
         }
         self.review_exclusions(&lease, &program, counts_as_failure.then_some(node));

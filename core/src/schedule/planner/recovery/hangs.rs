@@ -8,8 +8,8 @@ use std::sync::Arc;
 
 use crate::model::planted::Bug;
 use crate::model::{
-    Activity, Cause, Command, Diagnosis, FencingToken, Lease, LeaseId, NodeName, Observation, Part, SlowNode,
-    Span, Time,
+    Activity, Cause, Command, Diagnosis, Ending, EndingKind, FencingToken, Lease, LeaseId, NodeName,
+    Observation, Part, SlowNode, Span, Time,
 };
 use crate::schedule::Planner;
 
@@ -99,7 +99,7 @@ impl Planner {
             );
         }
         let is_known = observed.is_some_and(|it| it.evidence.contains_key(&part.node));
-        if awaits_diagnosis(&lease) && !activity.evidence.is_empty() && !is_known {
+        if has_hung(&lease) && !activity.evidence.is_empty() && !is_known {
             news.push(Observation::Evidence(part.node.clone(), activity.evidence.clone()));
         }
         let at_work = grant.slices.len() - job.progress.gone.len();
@@ -115,18 +115,32 @@ impl Planner {
         news.into_iter().for_each(|observation| self.observe(part.lease, observation));
     }
 
-    /// Just before the ending of `part` is recorded.
-    pub fn follow_ending(&mut self, part: &Part) {
+    /// Just before `ending` is recorded. With the last of an attempt, all that bears on its cause is known.
+    pub fn follow_ending(&mut self, part: &Part, ending: &Ending) {
         self.watches.get_mut(&part.lease).into_iter().for_each(|watch| watch.set(&part.node, None));
-        let Some(lease) = self.watched(part.lease).filter(|lease| awaits_diagnosis(lease)) else { return };
+        let Some(lease) = self.watched(part.lease) else { return };
         let Some(job) = lease.job.as_ref().filter(|job| job.progress.gone.len() + 1 == lease.slices().len())
         else {
             return;
         };
-        let diagnosis = Diagnosis::of(job.observed().map_or(&BTreeMap::new(), |it| &it.evidence));
-        let suspect = diagnosis.node.clone();
-        self.observe(lease.id, Observation::Diagnosis(diagnosis));
-        suspect.iter().for_each(|node| self.blame(&lease, node));
+        let gravest = job.progress.ending.as_ref().map_or(ending.kind, |first| first.kind.max(ending.kind));
+        // A command that runs on the first node alone fails there, whichever node is at fault.
+        let has_crashed =
+            gravest == EndingKind::Failed && lease.slices().len() > 1 && lease.command_node().is_none();
+        let suspect = match lease.notice().map(|notice| &notice.cause) {
+            Some(Cause::Hung(_)) => {
+                let diagnosis = Diagnosis::of(job.observed().map_or(&BTreeMap::new(), |it| &it.evidence));
+                let suspect = diagnosis.node.clone();
+                self.observe(lease.id, Observation::Diagnosis(diagnosis));
+                suspect
+            }
+            Some(Cause::FailedOn(node)) if has_crashed => Some(node.clone()),
+            None if has_crashed => Some(part.node.clone()),
+            _ => None,
+        };
+        // The peers of a lost node or a sick GPU crash or hang before that is known, and are not at fault.
+        let is_explained = gravest > EndingKind::Failed || job.progress.fault.is_some();
+        suspect.iter().filter(|_| !is_explained).for_each(|node| self.blame(&lease, node));
     }
 
     fn watched(&self, id: LeaseId) -> Option<Arc<Lease>> {
@@ -188,14 +202,8 @@ impl Planner {
     }
 }
 
-fn awaits_diagnosis(lease: &Lease) -> bool {
-    let has_hung = lease.notice().is_some_and(|notice| matches!(notice.cause, Cause::Hung(_)));
-    has_hung
-        && lease
-            .job
-            .as_ref()
-            .zip(lease.held())
-            .is_some_and(|(job, it)| job.diagnosis_of(it.attempt).is_none())
+fn has_hung(lease: &Lease) -> bool {
+    lease.notice().is_some_and(|notice| matches!(notice.cause, Cause::Hung(_)))
 }
 
 /// The node whose steps take much longer than those of the others. One that is `named` already stays so if it is still slow.

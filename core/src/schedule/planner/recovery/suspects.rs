@@ -10,7 +10,7 @@ use crate::schedule::{Candidate, Planner};
 
 impl Planner {
     /// Puts the hang or the crash of the attempt under way down to `node`.
-    pub(crate) fn blame(&mut self, lease: &Lease, node: &NodeName) {
+    pub(super) fn blame(&mut self, lease: &Lease, node: &NodeName) {
         let now = self.ledger.now();
         let mut earlier = lease.job.iter().flat_map(|job| &job.restarts).flat_map(|it| &it.blamed);
         let is_repeated = earlier.any(|(blamed, time)| blamed == node && now - *time < limits::RELAPSE);
