@@ -372,11 +372,11 @@ impl<'a> Engine<'a> {
         self.report_steps(attempt, first, true)?;
         let ending = ending(EndingKind::Failed, was_noticed);
         let finish = |planner: &mut Planner, part: Part| {
-            planner.diagnose_if_last(&part);
             // Only a rank that fails by itself says something of its node.
             if !was_noticed {
                 planner.weigh(&part, &ending, false);
             }
+            planner.follow_ending(&part, &ending);
             planner.decide(Command::Finish { part, ending: ending.clone() });
         };
         self.cluster.report(|planner| parts.into_iter().for_each(|part| finish(planner, part)))
