@@ -129,7 +129,7 @@ export function leaseTable(leases, ifNone) {
 
 /** @param {Explanation} why @param {number} now */
 export function startOf({ start_unix_ms: start }, now) {
-  return start === undefined ? h("span.dim", { title: "No time limits say when, or it is far down the queue" }, "unknown") : `in ${span(start - now)}`;
+  return start === undefined ? h("span.dim", { title: "Neither past jobs nor time limits say when, or it is far down the queue" }, "unknown") : `in ${span(start - now)}`;
 }
 
 /** The grace that is left. @param {Lease} lease */

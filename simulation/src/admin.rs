@@ -37,7 +37,7 @@ pub fn has_priority_right(name: &UserName) -> bool {
 /// Odd seeds run under a random policy. Even ones have a plain one, where `progress` can demand the most.
 pub struct Admin {
     pub has_policy: bool,
-    /// Half of the plain policies turn fair share off, so that the checkers know the order exactly.
+    /// Half of the plain policies turn fair share and `favor_short` off, so that the checkers know the order exactly.
     is_by_age: bool,
     nodes: Vec<NodeName>,
     gpus: u64,
@@ -110,7 +110,11 @@ impl Admin {
                 .filter(has_priority_right)
                 .map(|user| (user, right.clone()))
                 .collect(),
-            sharing: Sharing { fair_share: self.is_by_age.then_some(false), ..Sharing::default() },
+            sharing: Sharing {
+                fair_share: self.is_by_age.then_some(false),
+                favor_short: !self.is_by_age,
+                ..Sharing::default()
+            },
             ..Policy::default()
         }
     }
@@ -123,7 +127,7 @@ impl Admin {
             gather_depth: rng.pick(&[0, 1, 4, 4, 4]),
             lend_gathered: rng.percent(50),
             defragment: rng.percent(50),
-            favor_short: rng.percent(25),
+            favor_short: rng.percent(60),
             ageing: Span::secs(rng.pick(&[2, 3_600, 3_600])),
             half_life: Span::secs(rng.pick(&[10, 3_600])),
             ..Sharing::default()

@@ -42,7 +42,9 @@ pub fn reserve_to(name: &Name, class: &Class, tally: &Tally) -> Option<api::Clas
 /// `account_owner` names the row.
 pub fn usage_to(account_owner: &AccountOwner, held: Ppm, meter: &Meter) -> api::Account {
     let (user, queue, class) = match account_owner {
-        AccountOwner::User(queue, user) => (Some(user), Some(queue), None),
+        AccountOwner::User(queue, user) | AccountOwner::ShortJobs(queue, user) => {
+            (Some(user), Some(queue), None)
+        }
         AccountOwner::Former(path, user) => (Some(user), path.last(), None),
         AccountOwner::Queue(queue) => (None, Some(queue), None),
         AccountOwner::Class(class) => (None, None, Some(class)),

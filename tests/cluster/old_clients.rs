@@ -45,11 +45,13 @@ fn fields(mut bytes: &[u8]) -> Option<BTreeMap<String, String>> {
 }
 
 /// In format 5, a node without an agent was `up` and had free resources. These are the fields that said so.
+/// The defaults of `half_life`, `ageing` and `gather_depth` have changed too.
 fn has_changed_since(format: u8, path: &str, place: &str) -> bool {
     let fields: Vec<_> = place.split('.').filter_map(|field| Some(field.split_once('[')?.0)).collect();
-    format == 5
+    let is_node_state = format == 5
         && path.ends_with("ListNodes")
-        && matches!(fields[..], ["1", "6" | "7" | "10"] | ["1", "4", "6"])
+        && matches!(fields[..], ["1", "6" | "7" | "10"] | ["1", "4", "6"]);
+    is_node_state || (path.ends_with("Policy") && matches!(fields[..], [.., "7", "7" | "8" | "11"]))
 }
 
 #[tokio::test]

@@ -36,9 +36,16 @@ fn the_top_of_the_json_is_the_run_that_was_asked_for() {
     assert_eq!(json!(fields.map(|field| &fifo[field])), json!([3, 3, 220.0 / 3.0, 530.0 / 720.0, 0, 0.0]));
 
     let easy = json("--baseline easy --compare");
-    assert_eq!(of_runs(&easy, "name"), json!(["easy", "gpulease", "fifo"]));
+    assert_eq!(of_runs(&easy, "name"), json!(["easy", "gpulease", "fifo", "oracle"]));
     assert_eq!(easy["waits_by_user"]["bob"]["mean_seconds"], 45.0);
     assert_eq!(easy["waits_by_size"]["2-7"]["max_seconds"], 90.0);
+
+    // With two days for each job, `c` could outlast `a`, and so may not pass `b`.
+    for limits in ["coarse", "none"] {
+        let result = json(&format!("--baseline easy --time-limits {limits}"));
+        assert_eq!(result["mean_wait_seconds"], fifo["mean_wait_seconds"]);
+        assert_eq!(result["trace"]["time_limits"], limits);
+    }
 
     let policies = json("--policy half.toml --policy all.toml");
     assert_eq!(of_runs(&policies, "refused"), json!([1, 0]));
@@ -99,7 +106,7 @@ fn users_text_stays_text_on_the_page_and_in_the_csv() {
     for tag in ["script", "img", "b", "i"] {
         assert!(!page.contains(&format!("<{tag}>")) && page.contains(&format!("&#60;{tag}&#62;")), "{tag}");
     }
-    assert_eq!((page.matches("<svg").count(), page.matches("<polyline").count()), (9, 9));
+    assert_eq!((page.matches("<svg").count(), page.matches("<polyline").count()), (9, 12));
     assert!(["NaN", "http:", "https:", "src=", "url("].iter().all(|text| !page.contains(text)));
     assert!(attempts.contains("fifo,'=1+1,'@b,<img>,"), "{attempts}");
 }
@@ -112,7 +119,8 @@ fn bad_flags_are_refused_before_anything_runs() {
         ("--simulate 0x8xT4", "the number of nodes must be from 1"),
         ("--simulate 100001x8xT4", "to 100000"),
         ("--simulate 2x8xZ9", "unknown model"),
-        ("--simulate 4xT4 --baseline lifo", "fifo, easy"),
+        ("--simulate 4xT4 --baseline lifo", "fifo, easy, oracle"),
+        ("--simulate 4xT4 --time-limits exact", "trace, coarse, none"),
         ("--simulate 4xT4 --checkpoint 0", "checkpoint must be from 1s"),
         ("--simulate 4xT4 --start noon", "start \"noon\" is not a date"),
         ("--simulate 4xT4 --policy p.toml", "p.toml:2: "),
@@ -131,7 +139,7 @@ fn the_example_runs_to_its_end_under_every_scheduler() {
     let dir = Path::new(env!("CARGO_MANIFEST_DIR")).join("examples/simulator");
     let result =
         replay(dir, "jobs.csv --simulate 4x8xH100 --policy teams.toml --compare --json").exits(0).json();
-    assert_eq!(of_runs(&result, "completed"), json!([93, 93, 93]));
+    assert_eq!(of_runs(&result, "completed"), json!([93, 93, 93, 93]));
     assert_eq!(result["waits_by_queue"]["language"]["count"], 30);
 }
 

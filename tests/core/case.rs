@@ -4,16 +4,18 @@ use std::path::Path;
 
 use gpulease::input::{Source, decode, parse_policy, parse_trace, simulated_node};
 use gpulease::model::{Node, Outage, Policy, Span, Time, TracedJob};
-use gpulease::sim::replay::{self, Baseline, Figures, Run, Setup, Why};
+use gpulease::sim::replay::{self, Baseline, Figures, Run, Setup, TimeLimits, Why};
 use gpulease::wire;
 
-/// With a grace of 30 s and a checkpoint every 300 s.
+/// With a grace of 30 s, and by default a checkpoint every 300 s.
 pub struct Case {
     pub jobs: Vec<TracedJob>,
     pub nodes: Vec<Node>,
     pub outages: Vec<Outage>,
     pub policy: Policy,
     pub start_unix_ms: u64,
+    pub time_limits: TimeLimits,
+    pub checkpoint: Span,
 }
 
 pub fn at(seconds: u64) -> Time {
@@ -47,6 +49,8 @@ impl Case {
             outages: Vec::new(),
             policy: Policy::default(),
             start_unix_ms: 1 << 40,
+            time_limits: TimeLimits::Trace,
+            checkpoint: Span::secs(300),
         }
     }
 
@@ -64,9 +68,9 @@ impl Case {
     }
 
     pub fn run_under(&self, policy: &Policy, baseline: Option<Baseline>) -> (Run, Figures) {
-        let Case { jobs, nodes, outages, start_unix_ms, .. } = self;
-        let setup =
-            Setup { jobs, nodes, outages, checkpoint: Span::secs(300), start_unix_ms: *start_unix_ms };
+        let Case { jobs, nodes, outages, .. } = self;
+        let Case { start_unix_ms, time_limits, checkpoint, .. } = *self;
+        let setup = Setup { jobs, nodes, outages, checkpoint, start_unix_ms, time_limits };
         // The priorities in these traces are meant to count between users.
         let policy = &Policy { priority_over_others: Some(true), ..policy.clone() };
         let run = replay::run(setup, policy, baseline).unwrap();

@@ -25,7 +25,8 @@ fn grant(lease: LeaseId, nodes: &[&str]) -> Command {
 }
 
 fn claim(lease: LeaseId, node: &str, due: Time, victims: &[LeaseId], displaced: &[LeaseId]) -> Command {
-    let claim = Claim { slices: vec![gpu_of(node)], due, is_backfill_reservation: false, kept: None };
+    let claim =
+        Claim { slices: vec![gpu_of(node)], due, is_backfill_reservation: false, bound: None, kept: None };
     Command::Claim { lease, claim, victims: victims.into(), displaced: displaced.into(), right: None }
 }
 

@@ -145,6 +145,7 @@ impl Trial {
                 // is kept idle, which `sharing` tests.
                 let sharing = Sharing {
                     fair_share: Some(false),
+                    favor_short: false,
                     gather_depth: 0,
                     cpus_per_gpu: Some(MilliCpus(0)),
                     ..Sharing::default()

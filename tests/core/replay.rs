@@ -1,7 +1,7 @@
 //! The simulator's engine and baselines, on traces that can be checked by hand.
 
 use gpulease::model::{Policy, Span};
-use gpulease::sim::replay::{Audit, Baseline, Fate, Run, Setup, Why, time_limit_of};
+use gpulease::sim::replay::{Audit, Baseline, Fate, Run, Setup, TimeLimits, Why};
 use proptest::collection::vec;
 use proptest::strategy::Strategy;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
@@ -10,7 +10,8 @@ use crate::case::{Case, at};
 
 const FIFO: Option<Baseline> = Some(Baseline::Fifo);
 const EASY: Option<Baseline> = Some(Baseline::Easy);
-const ALL: [Option<Baseline>; 3] = [None, FIFO, EASY];
+const ORACLE: Option<Baseline> = Some(Baseline::Oracle);
+const ALL: [Option<Baseline>; 4] = [None, FIFO, EASY, ORACLE];
 
 #[test]
 fn easy_lets_a_job_pass_only_if_its_limit_ends_before_the_reservation() {
@@ -62,8 +63,23 @@ fn the_figures_are_those_of_the_attempts() {
 #[test]
 fn a_missing_time_limit_is_twice_the_run_time_rounded_up_to_an_hour() {
     let jobs = Case::new(1, "a,0,0,1 b,0,1800,1 c,0,1801,1 d,0,300d,1 e,0,1801,1,1,5").jobs;
-    let limits: Vec<_> = jobs.iter().map(|job| time_limit_of(job).to_string()).collect();
+    let limits: Vec<_> = jobs.iter().map(|job| TimeLimits::Trace.of(job).unwrap().to_string()).collect();
     assert_eq!(limits, ["1h", "1h", "2h", "365d", "5m"]);
+}
+
+#[test]
+fn coarse_limits_are_those_rounded_up_to_2_7_30_or_120_days() {
+    let jobs = Case::new(1, "a,0,1d,1 b,0,25h,1 c,0,1,1,1,30d d,0,16d,1 e,0,61d,1").jobs;
+    let limits: Vec<_> = jobs.iter().map(|job| TimeLimits::Coarse.of(job).unwrap().to_string()).collect();
+    assert_eq!(limits, ["2d", "7d", "30d", "120d", "122d"]);
+}
+
+#[test]
+fn without_limits_easy_lets_nobody_delay_the_oldest_and_the_oracle_goes_by_true_run_times() {
+    let rows = "a,0,100,3 b,10,50,4 long,20,81,1 fits,30,70,1 tiny,40,5,4";
+    let case = Case { time_limits: TimeLimits::None, ..Case::new(1, rows) };
+    assert_eq!(case.story(EASY), "a 0-100, b 100-150, long 150-231, fits 150-220, tiny 231-236");
+    assert_eq!(case.story(ORACLE), "a 0-100, b 176-226, long 20-101, fits 106-176, tiny 101-106");
 }
 
 #[test]
@@ -99,7 +115,17 @@ fn the_audit_finds_what_a_faulty_scheduler_would_leave() {
     let case = Case::new(1, "a,0,100,4 b,0,100,4 huge,0,1,5");
     let audit = |case: &Case, run: &Run| {
         let Case { jobs, nodes, outages, .. } = case;
-        let found = Audit::of(Setup { jobs, nodes, outages, checkpoint: Span(1), start_unix_ms: 0 }, run);
+        let found = Audit::of(
+            Setup {
+                jobs,
+                nodes,
+                outages,
+                checkpoint: Span(1),
+                start_unix_ms: 0,
+                time_limits: TimeLimits::Trace,
+            },
+            run,
+        );
         (found.jobs_lost, found.placed_on_down_nodes)
     };
     let after = |mistake: fn(&mut Run)| {
@@ -144,7 +170,7 @@ fn on_any_trace_all_work_is_done_once_and_no_node_is_overfull() {
         });
         let case = Case::new(3, &rows.collect::<Vec<_>>().join(" "));
         let case = outages.iter().fold(case, |case, &(node, from, long)| case.down(node, from, from + long));
-        for (run, figures) in ALL.map(|baseline| case.run_under(&Policy::equal_shares(), baseline)) {
+        for (run, figures) in ALL.map(|baseline| case.run_under(&Policy::default(), baseline)) {
             check(&case, &run);
             assert_eq!(figures.audit, Audit::default());
         }

@@ -201,5 +201,7 @@ fn account_owners_of(rules: &Rules, lease: &Lease) -> Vec<AccountOwner> {
     let queue_node = rules.queue_node_of(lease);
     let queues = queue_node.path.iter().cloned().map(AccountOwner::Queue);
     let user = AccountOwner::User(queue_node.name.clone(), lease.user.clone());
-    queues.chain([user]).chain(lease.request.class.clone().map(AccountOwner::Class)).collect()
+    let is_short = lease.held().and_then(|grant| grant.origin.as_ref()?.is_short);
+    let short = is_short.map(|_| AccountOwner::ShortJobs(queue_node.name.clone(), lease.user.clone()));
+    queues.chain([user]).chain(short).chain(lease.request.class.clone().map(AccountOwner::Class)).collect()
 }

@@ -80,6 +80,8 @@ pub struct Image {
     outbox: Option<StoredOutbox>,
     #[n(27)]
     spares: Option<Vec<(crate::model::SpareOwner, crate::model::Spares)>>,
+    #[n(60)]
+    past_runs: Option<Vec<(UserName, Shared<crate::model::PastRuns>)>>,
 }
 
 /// The jobs of an array share what they have in common, as they did before they were stored.
@@ -145,6 +147,9 @@ impl Ledger {
             outbox: self.outbox.stored(),
             spares: (!self.spares.is_empty())
                 .then(|| self.spares.iter().map(|(owner, it)| (owner.clone(), (**it).clone())).collect()),
+            past_runs: (!self.past_runs.is_empty()).then(|| {
+                self.past_runs.iter().map(|(user, runs)| (user.clone(), Shared(runs.clone()))).collect()
+            }),
             format: self.format,
             restore: self.restore,
             epochs: (!self.epochs.is_empty()).then(|| self.epochs.iter().copied().collect()),
@@ -168,7 +173,7 @@ impl Ledger {
             last_lease: image.last_lease,
             last_token: image.last_token,
             last_stamp: image.last_stamp,
-            policy: Arc::new(image.policy),
+            policy: super::PolicyInForce(Arc::new(image.policy)),
             credentials: image
                 .credentials
                 .into_iter()
@@ -181,6 +186,7 @@ impl Ledger {
             last_coordinator: image.last_coordinator,
             ca: image.ca.unwrap_or_default(),
             outbox: image.outbox.map(Outbox::restore).unwrap_or_default(),
+            past_runs: image.past_runs.into_iter().flatten().map(|(user, runs)| (user, runs.0)).collect(),
             format: image.format,
             restore: image.restore,
             epochs: image.epochs.into_iter().flatten().collect(),

@@ -20,6 +20,7 @@ mod kept_programs;
 mod outbox;
 mod ranges;
 mod retention;
+mod run_times;
 mod spares;
 
 use std::cmp::Reverse;
@@ -60,7 +61,7 @@ pub struct Ledger {
     last_lease: LeaseId,
     last_token: FencingToken,
     last_stamp: Revision,
-    policy: Arc<Policy>,
+    policy: PolicyInForce,
     calendar_state: Option<CalendarState>,
     /// Derived from the two above.
     rules: Arc<Rules>,
@@ -76,6 +77,7 @@ pub struct Ledger {
     marks: OrdMap<Unit, Arc<Marks>>,
     avoided_places: OrdMap<Program, Vec<Avoid>>,
     spares: OrdMap<crate::model::SpareOwner, Arc<crate::model::Spares>>,
+    past_runs: OrdMap<UserName, Arc<crate::model::PastRuns>>,
     live: OrdMap<LeaseId, Arc<Lease>>,
     ended: OrdMap<LeaseId, Arc<Lease>>,
     /// The keys of `ended`, in the order in which each user's will be forgotten.
@@ -86,6 +88,23 @@ pub struct Ledger {
     decided: OrdMap<Dependency, bool>,
     blobs: OrdMap<BlobId, Shared<Blob>>,
     index: Indexes,
+}
+
+/// Until one is set or the format is raised, it is the policy that earlier builds begin with.
+#[derive(Clone, Debug, PartialEq)]
+struct PolicyInForce(Arc<Policy>);
+
+impl Default for PolicyInForce {
+    fn default() -> PolicyInForce {
+        PolicyInForce(Arc::new(Policy::before_predictions()))
+    }
+}
+
+impl std::ops::Deref for PolicyInForce {
+    type Target = Policy;
+    fn deref(&self) -> &Policy {
+        &self.0
+    }
 }
 
 /// What moves with every batch, even an empty one.
@@ -217,7 +236,7 @@ impl Ledger {
             Command::SetPolicy(policy) => {
                 self.charge_all_spares(effects);
                 self.read_all_meters();
-                let before = std::mem::replace(&mut self.policy, Arc::new(policy.clone()));
+                let before = std::mem::replace(&mut self.policy.0, Arc::new(policy.clone()));
                 let earlier_rules = self.rules.clone();
                 self.derive_rules();
                 self.keep_past_use_in_place(&earlier_rules, effects);
@@ -300,6 +319,9 @@ impl Ledger {
             ));
         }
         let kept_charges = self.keeps_charges();
+        if (self.format() + 1..=format).contains(&crate::model::PREDICTION_FORMAT) {
+            self.adopt_default_policy();
+        }
         self.format = Some(format);
         effects.has_unrecorded_past =
             !kept_charges && self.keeps_charges() && self.leases(0, true).any(|lease| lease.ran.is_some());

@@ -241,6 +241,10 @@ pub const BUDGET_HOURS: u32 = 1_000_000_000;
 /// As a message, with room for what is sent around it.
 pub const POLICY_BYTES: usize = 1_000 << 10;
 pub const GATHER_DEPTH: u32 = 64;
+/// The run times that are remembered for each user.
+pub const PAST_RUNS: usize = 64;
+/// Beyond this many users with run times, the one whose last job ended first is forgotten.
+pub const PAST_RUN_USERS: usize = 4_096;
 
 pub const MESSAGE_BYTES: usize = 1 << 20;
 /// The same as JSON, in the HTTP API.

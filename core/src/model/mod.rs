@@ -48,13 +48,15 @@ pub use lease::job::{
     OnLost, Pause, Program, Progress, Standing, Target,
 };
 pub use lease::notification::{ArrayReport, FailedMember, News, Notification, Notify, NotifyOn, Recipient};
+pub use lease::past_runs::{JobTraits, PastRun, PastRuns};
 pub use lease::reliance::{less_margins, rely_for};
 pub use lease::request::{Ask, GpuNeed, NodeSet, Priority, Request, RequestKey, Shape};
 pub use lease::restart::{Kept, Observation, Observed, Restarts, SlowNode};
 pub use lease::slice::{GpuPart, Isolation, Slice};
 pub use lease::stall::{Activity, Pace, Stall, Steps};
 pub use lease::state::{
-    Cause, Claim, FencingToken, Grant, GrantOrigin, Lease, LeaseId, LeaseView, Notice, Outcome, State,
+    Cause, Claim, DelayBound, FencingToken, Grant, GrantOrigin, Lease, LeaseId, LeaseView, Notice, Outcome,
+    State,
 };
 pub use lease::usage::UsageRecord;
 pub use lease::used::Used;
@@ -62,7 +64,7 @@ pub use log::command::{Batch, Command, Proposal, Right, Submission};
 pub use log::event::{Event, EventKind};
 pub use log::format::{
     BASE_FORMAT, CHARGES_FORMAT, FORMAT, Format, JOB_PREEMPTOR_FORMAT, NOTIFY_FORMAT, PER_USER_FORMAT,
-    RELEASED_FORMAT, REQUEUE_FORMAT, RESTART_FORMAT, ROTATION_FORMAT,
+    PREDICTION_FORMAT, RELEASED_FORMAT, REQUEUE_FORMAT, RESTART_FORMAT, ROTATION_FORMAT,
 };
 pub use log::halt::{Counters, Epoch, Evidence, Halt, Receipt};
 pub use log::recovery::{Recalled, Restore};

@@ -1,8 +1,10 @@
 //! A request in search of room, whether or not it is a lease yet, and the room that is open to it.
 
 use std::borrow::Cow;
+use std::cell::OnceCell;
 
 use super::backfill::reservation::{BackfillReservation, Way, pledge_of};
+use super::prediction::Prediction;
 use super::quota::guarantee;
 use crate::ledger::{Ledger, NodeState};
 use crate::model::{
@@ -35,6 +37,8 @@ pub struct Candidate<'a> {
     pub caution: Caution,
     /// It is a gang in search of nodes in the place of those that it has lost.
     pub is_replacing: bool,
+    /// Keeps the result of [`Candidate::prediction`], which is needed for each node.
+    pub prediction: OnceCell<Prediction>,
 }
 
 /// How far a job keeps from where it last failed, and from where others of its program do.
@@ -74,6 +78,7 @@ impl<'a> Candidate<'a> {
             ignores_quotas: false,
             caution: Caution::AsRequired,
             is_replacing: false,
+            prediction: OnceCell::new(),
         }
     }
 
@@ -144,6 +149,18 @@ impl<'a> Candidate<'a> {
     /// The longest that it can hold its room.
     pub fn longest(&self) -> Option<Span> {
         self.request.time_limit.map(|limit| Span(limit.0.saturating_add(self.grace.0)))
+    }
+
+    pub fn prediction(&self) -> Prediction {
+        *self.prediction.get_or_init(|| Prediction::new(self.ledger, self.user, self.request, self.lease))
+    }
+
+    /// A time for which it is unlikely to hold its resources. Nothing is ever learned of a lease that a client holds.
+    pub fn likely_longest(&self) -> Option<Span> {
+        match self.prediction() {
+            prediction if prediction.is_learned => Some(prediction.cautious),
+            guess => self.longest().or(self.shape.run_as.as_ref().map(|_| guess.cautious)),
+        }
     }
 
     /// The least time in which it could be made to leave again.

@@ -16,6 +16,7 @@
 //!
 //! Before the walk, `planner/recovery` restarts the gangs that have kept their nodes, and chooses the spares.
 //!
+//! `prediction` says how long a job will run, for the order in step 1, the backfill in step 5 and estimated starts.
 //! `explain` says why a job waits, from what steps 2 to 4 returned. `index` lets steps 3 and 4 skip most nodes.
 //!
 //! # Algorithms
@@ -23,7 +24,10 @@
 //! | Part | Algorithm | Source |
 //! |---|---|---|
 //! | Order | Hierarchical fair share over use that decays with a half-life, and ageing | Kay and Lauder, "A fair share scheduler", 1988 |
+//! | Short jobs first | Least predicted GPU time, for as long as a job has not waited much longer than it will run | Compare QSSF in Hu et al., "Characterization and prediction of deep learning workloads", 2021 |
+//! | Run times | The user's past jobs, weighted by likeness and recency, given the time that the job has run | Compare Gu et al., "Tiresias", 2019 |
 //! | Backfill | EASY backfill, with reservations for the first few blocked jobs | Lifka, "The ANL/IBM SP scheduling system", 1995 |
+//! | Backfill by prediction | A prediction lets a job in, and only its time limit ends it | Compare Tsafrir, Etsion and Feitelson, "Backfilling using system-generated predictions", 2007 |
 //! | Packing | Least added fragmentation, judged by the recent mix of requests | Compare Weng et al., "Beware of fragmentation", 2023 |
 //! | Victims | Branch and bound over one node's jobs, for the lowest priority and then the least work lost | |
 //!
@@ -42,6 +46,7 @@ mod index;
 mod obstacle;
 mod place;
 mod planner;
+mod prediction;
 mod preempt;
 mod queue;
 mod quota;
@@ -55,6 +60,7 @@ pub use place::free_slices::Placement;
 pub use planner::Planner;
 pub use planner::preview::preview;
 pub use planner::standby::Standby;
+pub use prediction::Basis;
 pub use spares::{is_ready as is_spare_ready, readiness as spare_readiness};
 
 /// Nodes whose index entries are out of date.

@@ -17,7 +17,7 @@ pub struct Rules {
     pub defragments: bool,
     /// Waiting raises a lease's rank within the length of a run.
     pub ages: bool,
-    /// Fair share is off, so among equals the older goes first.
+    /// Fair share and `favor_short` are off, so among equals the older goes first.
     pub is_by_age: bool,
 }
 

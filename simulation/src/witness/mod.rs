@@ -209,7 +209,7 @@ fn rules_of(Policy { sharing, .. }: &Policy) -> Rules {
         min_run: sharing.min_run.0,
         max_preemptions: sharing.max_preemptions,
         defragments: sharing.defragment,
-        is_by_age: sharing.fair_share == Some(false),
+        is_by_age: sharing.fair_share == Some(false) && !sharing.favor_short,
         ages: sharing.ageing < Span::secs(3_600),
     }
 }

@@ -73,7 +73,7 @@ pub fn queues(ledger: &Ledger, page: &api::Page) -> Result<api::ListQueuesRespon
 /// The row that it counts in. These sort as the parties do, since no name has a control character.
 fn key_of(account_owner: &AccountOwner) -> String {
     match account_owner {
-        AccountOwner::User(queue, user) => format!("{queue}\n{user}"),
+        AccountOwner::User(queue, user) | AccountOwner::ShortJobs(queue, user) => format!("{queue}\n{user}"),
         AccountOwner::Former(path, user) => format!("{}\n{user}", path.last().map_or("", |queue| queue)),
         AccountOwner::Queue(name) | AccountOwner::Class(name) => name.to_string(),
     }
@@ -111,6 +111,7 @@ pub fn usage(ledger: &Ledger, call: &api::ListUsageRequest) -> Result<api::ListU
         AccountOwner::Former(path, user) => is_within(path) && is_of_user(user),
         AccountOwner::Queue(queue) => is_within(ledger.path_to(queue)),
         AccountOwner::Class(_) => true,
+        AccountOwner::ShortJobs(..) => false,
     };
     let page = call.page.clone().unwrap_or_default();
     let mut rows = BTreeMap::<_, Vec<_>>::new();

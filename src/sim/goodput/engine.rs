@@ -14,8 +14,8 @@ use crate::model::{
     Pace, Part, Phase, Policy, RecoveryPolicy, Shape, Span, Stall, Steps, Time, TracedJob, Unit, limits,
 };
 use crate::schedule::Planner;
-use crate::sim::replay::Setup;
 use crate::sim::replay::cluster::Cluster;
+use crate::sim::replay::{Setup, TimeLimits};
 
 /// The reports, commits and process starts of one restart, which the simulated ledger takes no time for.
 const START_LATENCY: Span = Span::secs(5);
@@ -106,8 +106,14 @@ impl<'a> Engine<'a> {
             ..Policy::default()
         };
         let nodes = &scenario.fleet;
-        let setup =
-            Setup { jobs: &[], nodes, outages: &[], checkpoint: Span(0), start_unix_ms: START_UNIX_MS };
+        let setup = Setup {
+            jobs: &[],
+            nodes,
+            outages: &[],
+            checkpoint: Span(0),
+            start_unix_ms: START_UNIX_MS,
+            time_limits: TimeLimits::Trace,
+        };
         let mut cluster = Cluster::new(setup, &policy, None)?;
         let job = TracedJob {
             name: "training".into(),

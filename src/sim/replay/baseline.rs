@@ -1,11 +1,12 @@
-//! Two textbook schedulers to compare ours with. Both serve in the order of submission, put each job
-//! on the fullest nodes that hold it, and never preempt.
+//! Textbook schedulers to compare ours with. All put each job on the fullest nodes that hold it, and never preempt.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use crate::ledger::Ledger;
-use crate::model::{Command, GpuNeed, LeaseId, Node, NodeName, Ppm, Resources, Shape, Slice, Span, Time};
+use crate::model::{
+    Command, GpuNeed, LeaseId, Node, NodeName, Ppm, Resources, Shape, Slice, Span, Time, limits,
+};
 use crate::schedule::Planner;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -14,13 +15,18 @@ pub enum Baseline {
     Fifo,
     /// Others pass the oldest pending job if, by the time limits, that does not put off its start.
     Easy,
+    /// Knows every true run time. It serves the least GPU time first, and backfills as `Easy` does by those times.
+    Oracle,
 }
 
 impl Baseline {
+    pub const ALL: [Baseline; 3] = [Baseline::Fifo, Baseline::Easy, Baseline::Oracle];
+
     pub fn as_str(self) -> &'static str {
         match self {
             Baseline::Fifo => "fifo",
             Baseline::Easy => "easy",
+            Baseline::Oracle => "oracle",
         }
     }
 }
@@ -35,7 +41,10 @@ pub struct Decider {
     down: BTreeSet<usize>,
     /// The distinct shapes, numbered, so that a pass tries each only until it fails.
     shapes: BTreeMap<Arc<Shape>, usize>,
-    queue: BTreeMap<LeaseId, Waiter>,
+    /// By GPU time for the oracle, and then in the order of submission.
+    queue: BTreeMap<(u128, LeaseId), Waiter>,
+    /// Only the oracle has any.
+    run_times: BTreeMap<LeaseId, Span>,
     /// By the end of their time limits.
     running: BTreeMap<(Time, LeaseId), NodeSlices>,
     ends: BTreeMap<LeaseId, Time>,
@@ -108,9 +117,17 @@ impl Decider {
             down: BTreeSet::new(),
             shapes: BTreeMap::new(),
             queue: BTreeMap::new(),
+            run_times: BTreeMap::new(),
             running: BTreeMap::new(),
             ends: BTreeMap::new(),
             is_quiet: true,
+        }
+    }
+
+    /// Offers the true run time of a job that has just been submitted.
+    pub fn reveal(&mut self, id: LeaseId, run_time: Span) {
+        if self.baseline == Baseline::Oracle {
+            self.run_times.insert(id, run_time);
         }
     }
 
@@ -137,8 +154,11 @@ impl Decider {
         let shape = Arc::new(Shape { run_as: None, ..lease.request.shape.clone() });
         let known = self.shapes.len();
         let shape_number = *self.shapes.entry(shape.clone()).or_insert(known);
-        let limit = lease.request.time_limit.unwrap_or(Span(u64::MAX));
-        self.queue.insert(id, Waiter { shape, shape_number, limit });
+        let run_time = self.run_times.get(&id).copied();
+        // Backfill needs an end for every job, so one without a limit counts as having the longest possible.
+        let limit = run_time.or(lease.request.time_limit).unwrap_or(limits::MAX_TERM);
+        let gpu_time = run_time.map_or(0, |time| u128::from(time.0) * u128::from(shape.least_gpus().0));
+        self.queue.insert((gpu_time, id), Waiter { shape, shape_number, limit });
     }
 
     pub fn serve_queue(&mut self, planner: &mut Planner) {
@@ -149,7 +169,7 @@ impl Decider {
         let (mut head, mut reservation, mut started) = (None::<&Waiter>, None, Vec::new());
         // For each shape: whether it has found no room at all, or none that it may keep past the reservation.
         let mut failed = vec![[false; 2]; self.shapes.len()];
-        for (&id, waiter) in &queue {
+        for (&(gpu_time, id), waiter) in &queue {
             let (end, [no_room, no_lasting_room]) = (now + waiter.limit, &mut failed[waiter.shape_number]);
             let outlasts = |reservation: &Reservation| end > reservation.at;
             if *no_room || (*no_lasting_room && reservation.as_ref().is_some_and(outlasts)) {
@@ -178,10 +198,10 @@ impl Decider {
                 place = aside;
             }
             self.start(planner, id, end, place);
-            started.push(id);
+            started.push((gpu_time, id));
         }
         self.queue = queue;
-        started.iter().for_each(|id| _ = self.queue.remove(id));
+        started.iter().for_each(|key| _ = self.queue.remove(key));
     }
 
     fn start(&mut self, planner: &mut Planner, lease: LeaseId, end: Time, place: NodeSlices) {

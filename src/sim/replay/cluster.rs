@@ -3,14 +3,14 @@
 use std::collections::BTreeSet;
 
 use super::baseline::{Baseline, Decider};
-use super::{Setup, time_limit_of};
+use super::{Setup, TimeLimits};
 use crate::leader::{self, Call};
 use crate::ledger::{Ledger, Violation};
 use crate::model::{
     Abilities, Agent, Ask, Blob, BlobId, Caller, Command, FORMAT, Host, JobAsk, JobSpec, LeaseId, Node,
     OnLost, Policy, RecoveryPolicy, Request, Role, Shape, Shared, Span, Submission, Time, TracedJob, limits,
 };
-use crate::schedule::Planner;
+use crate::schedule::{Basis, Planner};
 
 /// A scheduler that needs more batches than this at one instant will never be quiet.
 const BATCHES_PER_INSTANT: usize = 100_000;
@@ -20,6 +20,7 @@ pub struct Cluster {
     planner: Planner,
     baseline: Option<Decider>,
     start_unix_ms: u64,
+    time_limits: TimeLimits,
     /// The next batch brings the ledger's clock up to this.
     pub now: Time,
     /// The leases that batches may have granted, given notice or taken back.
@@ -38,6 +39,7 @@ impl Cluster {
             planner: Planner::new(Ledger::default()),
             baseline: baseline.map(|baseline| Decider::new(baseline, &nodes)),
             start_unix_ms: setup.start_unix_ms,
+            time_limits: setup.time_limits,
             now: Time(0),
             changed: BTreeSet::new(),
         };
@@ -129,7 +131,7 @@ impl Cluster {
             spread: false,
             name: None,
             grace: None,
-            time_limit: Some(time_limit_of(job)),
+            time_limit: self.time_limits.of(job),
             queue: job.queue.clone().filter(|queue| rules.queue(queue).is_some()),
             class: job.class.clone().filter(|_| is_ours),
             is_unprivileged: None,
@@ -138,7 +140,8 @@ impl Cluster {
         };
         // A job is not refused for a limit that it never asked for.
         if let Some(most) = rules.class_of(&request).and_then(|class| class.time_limit) {
-            request.time_limit = job.time_limit.or(request.time_limit.min(Some(most)));
+            let own = job.time_limit.filter(|_| self.time_limits == TimeLimits::Trace);
+            request.time_limit = own.or(request.time_limit.min(Some(most)));
         }
         let mut spec = JobSpec {
             notify: None,
@@ -165,7 +168,7 @@ impl Cluster {
         set_options(&mut request, &mut spec);
         let blobs = vec![Shared::new(Blob { id: NO_PROGRAM, bytes: Vec::new() })];
         let (indexes, key) = (Vec::new(), None);
-        self.batch(|planner, _| {
+        self.batch(|planner, baseline| {
             if is_ours {
                 let ask = JobAsk {
                     ask: Ask { request, wait: true, key },
@@ -192,6 +195,7 @@ impl Cluster {
                     begin_unix_ms: None,
                 };
                 planner.apply(Command::SubmitJobs(Box::new(new))).map_err(|it| it.to_string())?;
+                baseline.into_iter().for_each(|it| it.reveal(planner.ledger().last_lease_id(), job.run));
             }
             Ok(planner.ledger().last_lease_id())
         })
@@ -233,7 +237,7 @@ impl Cluster {
     }
 
     /// When the scheduler says that a pending job will start. A baseline is not asked.
-    pub fn estimate(&mut self, id: LeaseId) -> Option<Option<Time>> {
-        self.baseline.is_none().then(|| self.planner.estimate(id).map(|wait| self.now + wait))
+    pub fn estimate(&mut self, basis: Basis, id: LeaseId) -> Option<Option<Time>> {
+        self.baseline.is_none().then(|| self.planner.estimate_by(basis, id).map(|wait| self.now + wait))
     }
 }

@@ -8,6 +8,7 @@ use crate::model::{
     CalendarState, Command, Ending, EndingKind, Grant, LeaseId, Outcome, Part, Policy, Rules, Slice, Span,
     Time, limits,
 };
+use crate::schedule::Basis;
 
 pub struct Engine<'a> {
     setup: Setup<'a>,
@@ -103,7 +104,14 @@ impl<'a> Engine<'a> {
         let (at, now) = (self.run.jobs.len(), self.cluster.now);
         let job = &self.setup.jobs[at];
         let queue = self.rules.queue_of(&job.user, job.queue.as_ref()).name.clone();
-        let record = Record { fate: Fate::Stuck, queue, wait: Span(0), first_start: None, estimate: None };
+        let record = Record {
+            fate: Fate::Stuck,
+            queue,
+            wait: Span(0),
+            first_start: None,
+            estimate: None,
+            estimate_by_limits: None,
+        };
         self.run.jobs.push(record);
         (self.run.end, self.progressed) = (now, now);
         match self.cluster.submit(job)? {
@@ -111,7 +119,8 @@ impl<'a> Engine<'a> {
                 self.live.insert(id, Live { job: at, left: job.run, queued: now, attempt: None });
                 self.settle()?;
                 if self.run.jobs[at].first_start.is_none() {
-                    self.run.jobs[at].estimate = self.cluster.estimate(id);
+                    self.run.jobs[at].estimate = self.cluster.estimate(Basis::History, id);
+                    self.run.jobs[at].estimate_by_limits = self.cluster.estimate(Basis::Limits, id);
                 }
             }
             Err(why) => self.run.jobs[at].fate = Fate::Refused(why),

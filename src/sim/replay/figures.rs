@@ -37,6 +37,8 @@ pub struct Figures {
     pub gpu_hours_lost_to_preemption: f64,
     pub gpu_hours_lost_to_faults: f64,
     pub estimates: Errors,
+    /// Of the same starts, had they been estimated from time limits alone.
+    pub estimates_by_limits: Errors,
     pub audit: Audit,
 }
 
@@ -145,7 +147,8 @@ impl Figures {
             gpu_hours: held_until(Time::NEVER) / 3_600.0,
             gpu_hours_lost_to_preemption: lost(Why::Preempted),
             gpu_hours_lost_to_faults: lost(Why::NodeDown),
-            estimates: Errors::of(&run.jobs),
+            estimates: Errors::of(&run.jobs, |record| record.estimate),
+            estimates_by_limits: Errors::of(&run.jobs, |record| record.estimate_by_limits),
             audit: Audit::of(setup, run),
         }
     }
@@ -173,11 +176,11 @@ impl Stint {
 }
 
 impl Errors {
-    fn of(jobs: &[Record]) -> Errors {
-        let pairs = || jobs.iter().filter_map(|record| record.estimate.flatten().zip(record.first_start));
+    fn of(jobs: &[Record], estimate: fn(&Record) -> Option<Option<Time>>) -> Errors {
+        let pairs = || jobs.iter().filter_map(|record| estimate(record).flatten().zip(record.first_start));
         Errors {
-            asked: jobs.iter().filter(|record| record.estimate.is_some()).count(),
-            unanswered: jobs.iter().filter(|record| record.estimate == Some(None)).count(),
+            asked: jobs.iter().filter(|record| estimate(record).is_some()).count(),
+            unanswered: jobs.iter().filter(|record| estimate(record) == Some(None)).count(),
             absolute: pairs().map(|(told, start)| Span(told.0.abs_diff(start.0))).collect(),
             kept: ratio(pairs().filter(|(told, start)| start <= told).count() as f64, pairs().count() as f64),
         }

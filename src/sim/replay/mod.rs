@@ -7,12 +7,14 @@ mod baseline;
 pub(super) mod cluster;
 mod engine;
 mod figures;
+mod time_limits;
 
 pub use audit::Audit;
 pub use baseline::Baseline;
 pub use figures::{Errors, Figures, SIZES, Waits};
+pub use time_limits::TimeLimits;
 
-use crate::model::{Name, Node, NodeName, Outage, Policy, Ppm, Span, Time, TracedJob, limits};
+use crate::model::{Name, Node, NodeName, Outage, Policy, Ppm, Span, Time, TracedJob};
 
 /// All that the runs of one comparison have in common.
 #[derive(Clone, Copy)]
@@ -24,6 +26,7 @@ pub struct Setup<'a> {
     /// A job saves its work each time that it has run for this long. Not zero.
     pub checkpoint: Span,
     pub start_unix_ms: u64,
+    pub time_limits: TimeLimits,
 }
 
 /// What happened in one run.
@@ -47,6 +50,8 @@ pub struct Record {
     pub first_start: Option<Time>,
     /// If it did not start at once: what the scheduler then said of its start, which may be nothing.
     pub estimate: Option<Option<Time>>,
+    /// What it would have said from time limits alone.
+    pub estimate_by_limits: Option<Option<Time>>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -100,11 +105,4 @@ impl Why {
 /// and the grace from it. An error is a fault of the scheduler, or a fleet that the ledger refuses.
 pub fn run(setup: Setup<'_>, policy: &Policy, baseline: Option<Baseline>) -> Result<Run, String> {
     engine::Engine::new(setup, policy, baseline)?.run()
-}
-
-/// The job's own, or else twice its run time, rounded up to an hour.
-pub fn time_limit_of(job: &TracedJob) -> Span {
-    const HOUR: u64 = Span::secs(3_600).0;
-    let assumed = || Span(job.run.0.saturating_mul(2).div_ceil(HOUR).max(1).saturating_mul(HOUR));
-    job.time_limit.unwrap_or_else(assumed).min(limits::MAX_TERM)
 }

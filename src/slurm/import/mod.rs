@@ -98,6 +98,7 @@ impl Draft {
         let (kind, weight) = (self.word("PriorityType"), self.word("PriorityWeightFairshare"));
         self.sharing.fair_share =
             (kind.as_deref() == Some("priority/basic") || weight.as_deref() == Some("0")).then_some(false);
+        self.sharing.favor_short = (kind.as_deref() == Some("priority/basic")).then_some(false);
         let Some(record) = self.setting("PriorityUsageResetPeriod") else { return Ok(None) };
         let periods = [("daily", "day"), ("weekly", "week"), ("monthly", "month")];
         let period = periods.into_iter().find(|(word, _)| word.eq_ignore_ascii_case(&record.settings[0].1));

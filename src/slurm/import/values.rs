@@ -8,7 +8,7 @@ use crate::model::limits;
 use crate::slurm::options::values;
 use crate::wire::api;
 
-/// Ageing adds one level a day, and is not to carry a job past the next tier soon.
+/// Ageing adds a level at a time, and is not to carry a job past the next tier soon.
 const LEVELS_PER_TIER: i32 = 100;
 
 impl Record {

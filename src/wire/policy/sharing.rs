@@ -13,6 +13,7 @@ use crate::wire::{api, term, within};
 
 pub(super) fn sharing_from(sent: &api::Sharing, max_grace: Span) -> Result<Sharing, Invalid> {
     let usual = Sharing::default();
+    let usual_slack = usual.slack();
     let span = |field, ms: Option<u64>, least, usual| {
         within(field, ms.map_or(usual, Span::millis), Span::millis(least), limits::MAX_TERM)
     };
@@ -30,7 +31,10 @@ pub(super) fn sharing_from(sent: &api::Sharing, max_grace: Span) -> Result<Shari
             0,
             limits::GATHER_DEPTH,
         )?,
-        favor_short: sent.favor_short,
+        favor_short: sent.favor_short.unwrap_or(usual.favor_short),
+        // The default is not stored, so that such a policy can be applied during an upgrade.
+        backfill_slack: Some(span("backfill_slack", sent.backfill_slack_ms, 0, usual_slack)?)
+            .filter(|&slack| slack != usual_slack),
         lend_gathered: sent.lend_gathered,
         defragment: sent.defragment,
         groups: None,
@@ -150,7 +154,8 @@ pub(super) fn sharing_to(sharing: &Sharing) -> api::Sharing {
         min_run_ms: Some(sharing.min_run.as_millis()),
         max_preemptions: sharing.max_preemptions,
         gather_depth: Some(sharing.gather_depth),
-        favor_short: sharing.favor_short,
+        favor_short: Some(sharing.favor_short),
+        backfill_slack_ms: Some(sharing.slack().as_millis()),
         lend_gathered: sharing.lend_gathered,
         defragment: sharing.defragment,
         cpu_milli_per_gpu: sharing.cpus_per_gpu.map(|cpus| cpus.0),

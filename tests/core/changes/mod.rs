@@ -3,6 +3,7 @@
 mod choices;
 mod queues;
 mod requeue;
+mod run_times;
 mod update;
 
 use gpulease::input::{Source, parse_policy};

@@ -25,7 +25,7 @@ fn a_queues_work_runs_only_on_its_nodes_and_those_of_the_queues_above() {
 #[test]
 fn jobs_that_wait_for_one_queues_nodes_do_not_cost_another_queues_job_its_reservation() {
     let mut cluster = fleet(2, 2);
-    cluster.apply_policy("[queues.a]\nnodes = ['n1']\n[queues.b]\nnodes = ['n2']");
+    cluster.apply_policy("favor_short = false\n[queues.a]\nnodes = ['n1']\n[queues.b]\nnodes = ['n2']");
     cluster.add("ada", &in_queue("a", 2.0, 1));
     for minutes in 1..=10 {
         let mut job = in_queue("a", 2.0, 1);

@@ -31,6 +31,7 @@ fn a_running_job_gets_notice_at_its_new_limit_and_a_limit_in_the_past_is_refused
 #[test]
 fn a_longer_limit_never_delays_a_backfill_reservation() {
     let mut cluster = fleet(1, 4);
+    cluster.apply_policy("favor_short = false");
     let long = cluster.add("ada", &timed(2.0, Span(2 * HOUR.0)));
     let large = cluster.add("bob", &timed(4.0, HOUR));
     let short = cluster.add("eve", &timed(1.0, HOUR));

@@ -1,6 +1,6 @@
 //! Gathering, backfill, ageing and defragmentation.
 
-use super::tells;
+use super::{BY_AGE, tells};
 use crate::case::Case;
 
 #[test]
@@ -12,19 +12,19 @@ fn of_two_gangs_that_each_need_six_of_eight_one_runs_at_a_time() {
 #[test]
 fn a_large_job_starts_in_an_endless_stream_of_small_ones() {
     let stream: String = (0..100).map(|n| format!("s{n},{},70,1,,1d ", n * 10)).collect();
-    let wide = |policy| {
+    let wide = |policy: &str| {
         let case = Case::on(&["8xT4"], &format!("{stream} wide,105,10,8")).under(policy);
         case.story(None).split(", ").find(|it| it.starts_with("wide")).unwrap().to_string()
     };
     // The limits of the stream say nothing: all are a day.
-    assert_eq!(wide(""), "wide 170-180");
-    assert_eq!(wide("gather_depth = 0"), "wide 1060-1070");
+    assert_eq!(wide(BY_AGE), "wide 170-180");
+    assert_eq!(wide(&format!("{BY_AGE}gather_depth = 0")), "wide 1060-1070");
 }
 
 #[test]
 fn only_what_is_gone_in_time_backfills() {
     let rows = "a,0,300,2,,300s wide,10,50,4 fits,20,280,1,,280s late,20,10,1,,281s";
-    tells(Case::new(1, rows), "a 0-300, wide 300-350, fits 20-300, late 350-360");
+    tells(Case::new(1, rows).under(BY_AGE), "a 0-300, wide 300-350, fits 20-300, late 350-360");
 }
 
 #[test]
@@ -100,7 +100,7 @@ fn a_gang_that_must_stay_in_a_rack_preempts_and_gathers_in_one() {
     tells(
         racked(
             "a,0,20,4,,20s b,0,900,4,,900s c,0,20,4,,20s d,0,200,4,,200s gang,10,10,4,2 x,30,500,1 y,30,500,1,,,,1",
-        ),
+        ).under(BY_AGE),
         "a 0-20, b 0-900, c 0-20, d 0-200, gang 200-210, x 900-1400, y 210-710",
     );
 }

@@ -4,11 +4,15 @@
 
 mod calendar;
 mod gangs;
+mod predictions;
 mod properties;
 mod queues;
 mod victims;
 
 use crate::case::Case;
+
+/// Small jobs would otherwise be ahead of a large one, which then has nothing to keep from them.
+const BY_AGE: &str = "favor_short = false\n";
 
 #[track_caller]
 fn tells(case: Case, story: &str) {

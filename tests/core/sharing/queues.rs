@@ -2,7 +2,7 @@
 
 use gpulease::sim::replay::{Fate, Why};
 
-use super::{many, queues, tells};
+use super::{BY_AGE, many, queues, tells};
 use crate::case::{Case, at};
 
 #[test]
@@ -80,7 +80,7 @@ fn a_limit_lets_the_stronger_in_and_does_not_starve_the_larger() {
     );
     tells(
         Case::new(1, "s1,0,100,1,,,,,a wide,10,10,2,,,,,a s2,20,100,1,,,,,a other,20,10,1,,,,,b")
-            .under(&policy),
+            .under(&format!("{BY_AGE}{policy}")),
         "s1 0-100, wide 100-110, s2 110-210, other 20-30",
     );
     let (run, _) = Case::new(1, "huge,0,10,3,,,,,a").under(&policy).run(None);
@@ -115,9 +115,8 @@ fn busy_queues_share_by_weight() {
 #[test]
 fn past_use_counts_until_it_has_faded() {
     let rows = "old,0,1000,4,,,,,a recent,2000,100,4,,,,,b full,2100,100,4,,,,,c b,2110,10,4,,,,,b a,2120,10,4,,,,,a";
-    let order = |half_life| {
-        Case::new(1, rows).under(&format!("fair_share = true\nhalf_life = '{half_life}'")).story(None)
-    };
+    let order =
+        |half_life| Case::new(1, rows).under(&format!("{BY_AGE}half_life = '{half_life}'")).story(None);
     assert!(order("1d").ends_with("b 2200-2210, a 2210-2220"));
     assert!(order("1m").ends_with("b 2210-2220, a 2200-2210"));
 }
@@ -130,10 +129,10 @@ fn an_old_backlog_that_keeps_moving_does_not_outrank_a_newcomer() {
 }
 
 #[test]
-fn short_jobs_can_be_favoured() {
+fn short_jobs_are_favoured() {
     let rows = "full,0,100,4 long,10,500,4,,2h short,20,50,4,,1m";
-    tells(Case::new(1, rows), "full 0-100, long 100-600, short 600-650");
-    tells(Case::new(1, rows).under("favor_short = true"), "full 0-100, long 150-650, short 100-150");
+    tells(Case::new(1, rows).under("favor_short = false"), "full 0-100, long 100-600, short 600-650");
+    tells(Case::new(1, rows), "full 0-100, long 150-650, short 100-150");
 }
 
 #[test]
@@ -151,12 +150,6 @@ fn work_that_cannot_be_preempted_does_not_borrow_a_guarantee() {
     let policy = format!("[classes.inference]\n{}", queues(&[("a", "guarantee = 3")]));
     let rows = "s1,0,100,1,,,,,b,inference s2,0,100,1,,,,,b,inference owner,10,10,3,,,,,a";
     tells(Case::new(1, rows).under(&policy), "s1 0-100, s2 100-200, owner 10-20");
-}
-
-#[test]
-fn the_simulators_default_policy_is_the_file_that_the_manual_names() {
-    let file = include_str!("../../../examples/simulator/equal-shares.toml");
-    assert_eq!(crate::case::policy(file), gpulease::model::Policy::equal_shares());
 }
 
 #[test]
@@ -198,7 +191,8 @@ fn a_stream_of_small_jobs_keeps_no_quota_from_a_gang() {
     let others = "x,0,400,3,4,400s,,,b";
     let reserve = "[classes.inference]\nreserve = 8\nlend_grace = '10s'".to_string();
     for (policy, others) in [(queues(&[("a", "limit = 8")]), others), (reserve, "")] {
-        let case = Case::new(4, &format!("{others} {stream} gang,105,10,4,2,,,,a")).under(&policy);
+        let case = Case::new(4, &format!("{others} {stream} gang,105,10,4,2,,,,a"))
+            .under(&format!("{BY_AGE}{policy}"));
         let gang = case.jobs.iter().position(|job| &*job.name == "gang").unwrap();
         assert!(case.run(None).0.jobs[gang].first_start <= Some(at(400)), "{}", case.story(None));
     }

@@ -45,6 +45,7 @@ impl Ledger {
             requeue_until_unix_ms: None,
             change_key: None,
             earlier_gpu_time: None,
+            length_class: self.length_class_of(new),
             restarts: None,
             timeline: None,
         };

@@ -239,6 +239,7 @@ impl Ledger {
         self.count_kept_program(&after, 1);
         after.job.iter().for_each(|job| self.drop_blobs(&after.user, &job.spec));
         let ended = self.store(Some(before), after, Some(EventKind::Ended(outcome)), effects);
+        self.record_run_time(&ended);
         self.tell_dependents(&ended, effects);
         self.retain_ended(&ended);
     }
@@ -258,7 +259,7 @@ impl Ledger {
             lease.ran = before.as_ref().and_then(|before| before.run_time(self.now()));
         }
         if before.as_ref().is_some_and(|before| before.held().is_some()) != lease.held().is_some() {
-            self.read_meters_of(&lease);
+            self.read_meters_of(before.as_deref().filter(|before| before.held().is_some()).unwrap_or(&lease));
             before.iter().for_each(|before| self.close_charge(before, &mut lease, effects));
         }
         if let Some(before) = &before {

@@ -72,6 +72,7 @@ impl Ledger {
             slices,
             due: Time(0),
             is_backfill_reservation: false,
+            bound: None,
             kept,
         })
     }

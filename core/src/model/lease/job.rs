@@ -220,6 +220,10 @@ pub struct Job {
     /// Of the attempts that are over. See [`crate::model::Lease::timeline`].
     #[n(23)]
     pub timeline: Option<Box<crate::model::Timeline>>,
+    /// See [`crate::model::PastRuns::length_class`]. It is set at submission, and lets a short job pass a long one
+    /// with an equal request.
+    #[n(60)]
+    pub length_class: Option<u8>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]

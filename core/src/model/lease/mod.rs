@@ -9,6 +9,7 @@ pub mod hang;
 pub mod holder;
 pub mod job;
 pub mod notification;
+pub mod past_runs;
 pub mod reliance;
 pub mod request;
 pub mod restart;

@@ -115,7 +115,7 @@ pub struct Grant {
     pub unix_ms: Option<NonZeroU64>,
 }
 
-/// How a lease got past others, where that bears on who may preempt it.
+/// How a lease got past others, where that bears on who may preempt it, or on how its use counts.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Encode, Decode)]
 pub struct GrantOrigin {
     /// The pending jobs whose backfill reservation it has borrowed, and who may take it back.
@@ -124,6 +124,9 @@ pub struct GrantOrigin {
     /// Ageing took it past pending jobs whose priority was higher by up to this much. They cannot preempt it.
     #[n(1)]
     pub aged: u32,
+    /// Set if the job was ordered as a short one. It is never false.
+    #[n(60)]
+    pub is_short: Option<bool>,
 }
 
 /// Resources that are kept for a pending job.
@@ -141,6 +144,20 @@ pub struct Claim {
     pub is_backfill_reservation: bool,
     #[n(3)]
     pub kept: Option<crate::model::Kept>,
+    /// Only of a backfill reservation, from [`crate::model::PREDICTION_FORMAT`] on.
+    #[n(60)]
+    pub bound: Option<DelayBound>,
+}
+
+/// Limits how far wrong predictions can put off a backfill reservation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
+pub struct DelayBound {
+    /// When the reservation was made.
+    #[n(0)]
+    pub since: Time,
+    /// The earliest start that time limits have ever promised it, plus the policy's slack. It may be never.
+    #[n(1)]
+    pub latest: Time,
 }
 
 /// A demand to stop. It is never withdrawn or restarted: the holder may already be shutting down.

@@ -27,6 +27,8 @@ pub const NOTIFY_FORMAT: Format = 6;
 pub const REQUEUE_FORMAT: Format = 6;
 /// From this one on, jobs are watched for hangs, restart in place, have spares and keep a timeline.
 pub const RESTART_FORMAT: Format = 6;
+/// From this one on, the ledger records run times, and backfill reservations bound what predictions may cost them.
+pub const PREDICTION_FORMAT: Format = 6;
 
 impl Command {
     /// The first format that has all of it, and what that is for people.
@@ -51,6 +53,12 @@ impl Command {
             Command::Notified { .. } => (NOTIFY_FORMAT, "a notification"),
             Command::SubmitJobs(new) if new.spec.notify.is_some() => (NOTIFY_FORMAT, "a notification"),
             Command::Observe { .. } | Command::SetSpares { .. } => (RESTART_FORMAT, "this"),
+            Command::Gather { claim: Some(claim), .. } if claim.bound.is_some() => {
+                (PREDICTION_FORMAT, "this")
+            }
+            Command::Grant { origin: Some(origin), .. } if origin.is_short.is_some() => {
+                (PREDICTION_FORMAT, "this")
+            }
             Command::UpdateJobs(_) => (REQUEUE_FORMAT, "updating a job"),
             Command::Requeue { .. } | Command::RequeueEnded(_) => (REQUEUE_FORMAT, "requeueing a job"),
             Command::DropProgram(_) | Command::Begin(_) => (REQUEUE_FORMAT, "this"),
@@ -160,6 +168,7 @@ fn later_key(policy: &Policy) -> Option<&'static str> {
         (queues().any(|queue| queue.default_time.or(queue.max_time).is_some()), "a queue with a time limit"),
         (policy.max_gpus.is_some() || policy.users.values().any(|user| user.max_gpus.is_some()), "max_gpus"),
         (policy.recovery.is_some(), "a policy with [recovery] or [spares]"),
+        (policy.sharing.backfill_slack.is_some(), "backfill_slack"),
         (policy.sharing.groups.is_some(), "a policy with Unix groups"),
         (policy.retention.is_some_and(|it| it.requeue_for.is_some()), "history.requeue_for"),
     ];

@@ -19,6 +19,9 @@ pub enum AccountOwner {
     /// One user's past use of a queue that has since moved in the tree, and the path that led to it then.
     #[n(3)]
     Former(#[n(0)] Vec<Name>, #[n(1)] UserName),
+    /// The part of a `User` account that is for attempts which were started as short ones.
+    #[n(60)]
+    ShortJobs(#[n(0)] Name, #[n(1)] UserName),
 }
 
 /// Counted from the live leases.

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use minicbor::{Decode, Encode};
+use minicbor::{Decode, Decoder, Encode, decode};
 
 use crate::model::{DevicePolicy, Outcome, Ppm, Priority, RecoveryPolicy, Sharing, Span, UserName, limits};
 
@@ -22,8 +22,7 @@ pub struct Policy {
     pub spread: bool,
     #[n(5)]
     pub users: BTreeMap<UserName, UserLimits>,
-    #[n(6)]
-    #[cbor(default)]
+    #[cbor(n(6), decode_with = "decode_sharing", nil = "first_sharing")]
     pub sharing: Sharing,
     #[n(7)]
     #[cbor(default)]
@@ -120,6 +119,15 @@ pub struct UserLimits {
     pub max_gpus: Option<Ppm>,
 }
 
+/// Formats 1 and 2 have no such field.
+fn first_sharing() -> Option<Sharing> {
+    Some(Sharing::before_predictions())
+}
+
+fn decode_sharing<C>(decoder: &mut Decoder<'_>, context: &mut C) -> Result<Sharing, decode::Error> {
+    Sharing::decode(decoder, context)
+}
+
 impl Default for Policy {
     fn default() -> Policy {
         Policy {
@@ -141,16 +149,9 @@ impl Default for Policy {
 }
 
 impl Policy {
-    /// What the simulator runs unless it is given a policy: equal shares for all users.
-    pub fn equal_shares() -> Policy {
-        let sharing = Sharing {
-            favor_short: true,
-            half_life: Span::secs(86_400),
-            ageing: Span::secs(7 * 86_400),
-            gather_depth: 2,
-            ..Sharing::default()
-        };
-        Policy { sharing, ..Policy::default() }
+    /// See [`Sharing::before_predictions`].
+    pub fn before_predictions() -> Policy {
+        Policy { sharing: Sharing::before_predictions(), ..Policy::default() }
     }
 
     pub fn recovery(&self) -> &RecoveryPolicy {

@@ -53,12 +53,15 @@ pub struct Sharing {
     /// Node labels, from the smallest domain to the largest.
     #[n(14)]
     pub topology: Vec<Name>,
-    /// Among equals, those who ask for fewer GPU-hours go first.
+    /// Among equals, those who are expected to use fewer GPU-hours go sooner.
     #[n(15)]
     pub favor_short: bool,
     /// The members of the Unix groups that lists of users name as `@group`. The leader looks them up.
     #[n(16)]
     pub groups: Option<Groups>,
+    /// See [`Sharing::slack`].
+    #[n(60)]
+    pub backfill_slack: Option<Span>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
@@ -231,14 +234,15 @@ impl Default for Sharing {
             reservations: BTreeMap::new(),
             time_zone: "UTC".into(),
             fair_share: None,
-            half_life: Span::secs(7 * 86_400),
-            ageing: Span::secs(86_400),
+            half_life: Span::secs(86_400),
+            ageing: Span::secs(14 * 86_400),
             min_run: Span(0),
             max_preemptions: None,
-            gather_depth: 4,
+            gather_depth: 2,
             lend_gathered: false,
             defragment: false,
-            favor_short: false,
+            favor_short: true,
+            backfill_slack: None,
             cpus_per_gpu: None,
             groups: None,
             topology: ["block", "rack", "zone"].map(Name::from).into(),
@@ -247,6 +251,23 @@ impl Default for Sharing {
 }
 
 impl Sharing {
+    /// The defaults of the formats below [`crate::model::PREDICTION_FORMAT`]. A ledger begins with them, so that
+    /// replicas of two versions agree.
+    pub fn before_predictions() -> Sharing {
+        Sharing {
+            half_life: Span::secs(7 * 86_400),
+            ageing: Span::secs(86_400),
+            gather_depth: 4,
+            favor_short: false,
+            ..Sharing::default()
+        }
+    }
+
+    /// The most by which predicted run times may put off a backfill reservation.
+    pub fn slack(&self) -> Span {
+        self.backfill_slack.unwrap_or(Span::secs(86_400))
+    }
+
     /// The `@group` entries in all its lists of users.
     pub fn named_groups(&self) -> BTreeSet<&UserName> {
         let of_queues = self.queues.values().flat_map(|queue| queue.admins.iter().chain([&queue.members]));

@@ -1,15 +1,16 @@
-//! When a pending job will start, if everyone runs to their time limit and nobody else comes.
+//! When a pending job will start, if every job runs for as long as predicted and nobody else comes.
 
 use std::cell::Cell;
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::sync::Arc;
 
+use crate::ledger::Ledger;
 use crate::model::{Lease, LeaseId, Ppm, Slice, Span, Time};
 use crate::schedule::backfill::reservation;
 use crate::schedule::preempt::rules::{Ground, Preemptor};
 use crate::schedule::quota::caps::Ceiling;
-use crate::schedule::{Candidate, Obstacle, Planner};
+use crate::schedule::{Basis, Candidate, Obstacle, Planner};
 
 /// With more ahead of it than this, there is no estimate.
 const MOST_AHEAD: usize = 20_000;
@@ -56,32 +57,47 @@ impl Planner {
         (count, first)
     }
 
-    /// How long until the pending job starts, as far as time limits tell.
+    /// How long until the pending job starts, as far as past jobs and time limits tell.
     pub fn estimate(&mut self, id: LeaseId) -> Option<Span> {
+        self.estimate_by(Basis::History, id)
+    }
+
+    pub fn estimate_by(&mut self, basis: Basis, id: LeaseId) -> Option<Span> {
         let (lease, now) = (self.pending_job(id)?, self.ledger.now());
         let start = match lease.any_claim() {
             Some(_) if lease.missing_nodes() > 0 => return None,
+            Some(claim) if claim.is_backfill_reservation => {
+                reservation::start_on(&Candidate::of(&self.ledger, &lease), claim, basis)
+            }
             Some(claim) => claim.due,
-            None => self.start_of(&lease)?,
+            None => self.start_of(&lease, basis)?,
         };
         (start != Time::NEVER).then(|| start - now)
     }
 
-    fn start_of(&mut self, lease: &Arc<Lease>) -> Option<Time> {
+    fn start_of(&mut self, lease: &Arc<Lease>, basis: Basis) -> Option<Time> {
         let (count, mut ahead) = self.ahead_of(lease, MOST_AHEAD);
         (count <= MOST_AHEAD).then_some(())?;
         let obstacle = self.obstacle_of(lease, &lease.request).err();
         let (ledger, rules, shape) = (&self.ledger, self.ledger.rules(), &lease.request.shape);
         let candidate = Candidate { ignores_quotas: true, ..Candidate::of(ledger, lease) };
+        if basis != Basis::Limits && candidate.prediction().is_learned {
+            ahead.retain(|other| match self.backfills.iter().find(|backfill| backfill.id == other.id) {
+                Some(backfill) => backfill.way_for(&candidate).is_none(),
+                // A wider job without a reservation is passed.
+                None => other.claim().is_some() || other.request.shape.least_gpus() <= shape.least_gpus(),
+            });
+        }
         let able: Vec<_> =
             ledger.nodes("").filter(|it| it.is_open() && candidate.could_use(&it.node)).collect();
-        let soonest = reservation::plan(&candidate, &able, &[]).map(|claim| claim.due);
+        let soonest = reservation::plan_by(basis, &candidate, &able, &[])
+            .map(|claim| reservation::start_on(&candidate, &claim, basis));
 
         let alarm = Cell::new(Time::NEVER);
         let preemptor = Preemptor::new(&candidate, Ground::Usual, &alarm);
         let gone_by = |other: &Lease| {
             let yields = preemptor.may_take_from(other).map(|from| from.max(ledger.now()) + other.grace);
-            other.ends_by().min(yields.unwrap_or(Time::NEVER))
+            basis.end_of(ledger, other, ledger.now(), other.ends_by()).min(yields.unwrap_or(Time::NEVER))
         };
         let by_count = match obstacle {
             Some(Obstacle::Budget { budget, .. }) => {
@@ -96,7 +112,7 @@ impl Planner {
                     .all_holders()
                     .filter(|it| is_in(it))
                     .map(|it| (gone_by(it), Slice::total_gpus(it.slices())));
-                in_turn(ledger.now(), rules.queue(&queue)?.queue.limit.amount(None), held, &ahead, lease)?
+                in_turn(ledger, basis, rules.queue(&queue)?.queue.limit.amount(None), held, &ahead, lease)?
             }
             Some(Obstacle::Reserved(name)) if soonest.is_none() => {
                 let end = ledger.policy().sharing.reservations.get(&name)?.end_unix_ms;
@@ -111,7 +127,7 @@ impl Planner {
                         .holders(state)
                         .map(|it| (gone_by(it), Slice::total_gpus(it.slice_on(&state.node.name))))
                 });
-                in_turn(ledger.now(), Ppm::of_gpus(gpus as u64), held, &ahead, lease)?
+                in_turn(ledger, basis, Ppm::of_gpus(gpus as u64), held, &ahead, lease)?
             }
         };
         Some(by_count.max(soonest?))
@@ -120,7 +136,8 @@ impl Planner {
 
 /// When `last` gets its GPUs out of `pool`, if each of `ahead` gets theirs first.
 fn in_turn(
-    now: Time,
+    ledger: &Ledger,
+    basis: Basis,
     pool: Ppm,
     held: impl Iterator<Item = (Time, Ppm)>,
     ahead: &[Arc<Lease>],
@@ -128,7 +145,7 @@ fn in_turn(
 ) -> Option<Time> {
     let mut ends: BinaryHeap<_> = held.map(Reverse).collect();
     let mut free = pool.0 as i64 - ends.iter().map(|Reverse((_, gpus))| gpus.0 as i64).sum::<i64>();
-    let mut time = now;
+    let mut time = ledger.now();
     for lease in ahead.iter().filter(|it| it.request.shape.least_gpus() <= pool).chain([last]) {
         let gpus = lease.request.shape.least_gpus();
         while free < gpus.0 as i64 {
@@ -136,10 +153,8 @@ fn in_turn(
             (time, free) = (time.max(end), free + freed.0 as i64);
         }
         free -= gpus.0 as i64;
-        ends.push(Reverse((
-            lease.request.time_limit.map_or(Time::NEVER, |limit| time + limit + lease.grace),
-            gpus,
-        )));
+        let by_limit = lease.request.time_limit.map_or(Time::NEVER, |limit| time + limit + lease.grace);
+        ends.push(Reverse((basis.end_of(ledger, lease, time, by_limit), gpus)));
     }
     Some(time)
 }

@@ -59,6 +59,8 @@ pub struct Planner {
     backfills: Vec<BackfillReservation>,
     /// The nodes that have changed since the jobs with a backfill reservation last looked.
     changed: Stale,
+    /// When the jobs with a backfill reservation next look at the nodes that have not changed.
+    wide_review_due: Time,
     /// When a pending job may get what it could not get in the last pass.
     alarm: Cell<Time>,
     dates: Dates,
@@ -161,7 +163,7 @@ impl Planner {
             for slice in before.iter().chain([after]).flat_map(|lease| lease.slices()) {
                 self.touch(&slice.node);
             }
-            self.pending_jobs.replace(before.as_deref(), after);
+            self.pending_jobs.replace(&self.ledger, before.as_deref(), after);
             self.order.forget_user(&after.user);
             before.as_deref().and_then(health::exclusions::entry_of).map(|entry| self.running.remove(&entry));
             self.running.extend(health::exclusions::entry_of(after));

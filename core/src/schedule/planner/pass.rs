@@ -10,7 +10,7 @@ use crate::model::{
 use crate::schedule::place::free_slices::{self, Placement};
 use crate::schedule::preempt::search;
 use crate::schedule::queue::agenda::Agenda;
-use crate::schedule::queue::order::QueuePosition;
+use crate::schedule::queue::order::{self, QueuePosition};
 use crate::schedule::quota::caps;
 use crate::schedule::quota::caps::Ceiling;
 use crate::schedule::{Candidate, Obstacle, Planner};
@@ -150,7 +150,11 @@ impl Planner {
     }
 
     pub fn grant(&mut self, lease: LeaseId, Placement { slices, lenders }: Placement, aged: u32) {
-        let origin = (aged > 0 || !lenders.is_empty()).then(|| Box::new(GrantOrigin { lenders, aged }));
+        let job = self.ledger.lease(lease).filter(|lease| lease.job.is_some());
+        let is_short =
+            job.is_some_and(|job| order::is_short(&Candidate::of(&self.ledger, job))).then_some(true);
+        let origin = GrantOrigin { lenders, aged, is_short };
+        let origin = (origin != GrantOrigin::default()).then(|| Box::new(origin));
         self.pass.has_granted = true;
         self.give_up_own_reservation(lease, &slices);
         self.decide(Command::Grant { lease, slices, origin });

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::pass::Stage;
 use crate::ledger::NodeState;
-use crate::model::{Claim, Command, Lease, LeaseId, Slice, Time};
+use crate::model::{Claim, Command, Lease, LeaseId, Slice, Span, Time};
 use crate::schedule::backfill::reservation::{self, BackfillReservation, SPARE_NODES, Way};
 use crate::schedule::queue::order::{QueuePosition, aged};
 use crate::schedule::quota::caps;
@@ -13,6 +13,8 @@ use crate::schedule::{Candidate, Planner};
 
 /// How many of those that were passed over are looked at before one grant.
 const MOST_ASKED: usize = 1_024;
+/// Predictions change as jobs run on, so reservations are reviewed this often even if nothing happens.
+const REVIEW_PERIOD: Span = Span::secs(600);
 
 impl Planner {
     /// Follows a change of a lease that gathers, or did.
@@ -30,13 +32,27 @@ impl Planner {
     pub(crate) fn review_backfill_reservations(&mut self) {
         let changed = std::mem::take(&mut self.changed);
         let depth = self.ledger.policy().sharing.gather_depth as usize;
+        let is_wide = self.ledger.now() >= self.wide_review_due;
+        if is_wide {
+            // The longer all have stood, the more slowly their predictions change.
+            let bounds = self
+                .backfills
+                .iter()
+                .filter_map(|it| self.ledger.lease(it.id)?.backfill_reservation()?.bound);
+            let youngest = bounds.map(|bound| self.ledger.now() - bound.since).min().unwrap_or_default();
+            self.wide_review_due = self.ledger.now() + REVIEW_PERIOD.max(Span(youngest.0 / 16));
+        }
         for (at, id) in self.backfills.iter().map(|it| it.id).enumerate().collect::<Vec<_>>() {
             let Some(lease) = self.pending_job(id) else { continue };
             let Some(old) = lease.backfill_reservation() else { continue };
-            let names: BTreeSet<_> = old.slices.iter().map(|slice| &slice.node).chain(&changed).collect();
+            let candidate = Candidate::of(&self.ledger, &lease).among(&self.backfills);
+            let mut names: BTreeSet<_> = old.slices.iter().map(|slice| &slice.node).chain(&changed).collect();
+            if is_wide && old.bound.is_some() {
+                let able = self.ledger.nodes("").filter(|state| candidate.could_use(&state.node));
+                names.extend(able.take(old.slices.len() + SPARE_NODES).map(|state| &state.node.name));
+            }
             let nodes: Vec<_> = names.into_iter().filter_map(|name| self.ledger.node(name)).collect();
             let may_stay = at < depth && caps::check_throttle(&self.ledger, &lease).is_ok();
-            let candidate = Candidate::of(&self.ledger, &lease).among(&self.backfills);
             let claim = may_stay.then(|| reservation::plan(&candidate, &nodes, &self.backfills)).flatten();
             self.spent += 1 + nodes.len() / 16;
             self.wake_at(claim.as_ref());
@@ -64,10 +80,11 @@ impl Planner {
         }
     }
 
-    /// Those that must yield may have run for their minimum by then.
+    /// Those that must yield may have run for their minimum by then, and predictions will have changed.
     fn wake_at(&self, claim: Option<&Claim>) {
         let due = claim.map(|claim| claim.due).filter(|&due| due > self.ledger.now());
-        self.alarm.set(self.alarm.get().min(due.unwrap_or(Time::NEVER)));
+        let review = claim.and_then(|claim| claim.bound).map(|_| self.wide_review_due);
+        self.alarm.set(due.into_iter().chain(review).fold(self.alarm.get(), Time::min));
     }
 
     /// Before `slices` go to the request at `place`, lets the first who was passed over and could
@@ -154,6 +171,8 @@ impl Planner {
                 self.pass.again = true;
             }
         }
+        let (now, due) = (self.ledger.now(), self.wide_review_due);
+        self.wide_review_due = if due > now { due.min(now + REVIEW_PERIOD) } else { now + REVIEW_PERIOD };
         self.wake_at(Some(&claim));
         let has_started = self.decide(Command::Gather { lease: lease.id, claim: Some(claim) });
         // The next in its line may gather too, when it is passed over in its turn.

@@ -78,7 +78,7 @@ impl Standby {
             }
             if let Some(after) = after {
                 if !Bug::ForgetWaiters.is_planted() {
-                    planner.pending_jobs.replace(None, after);
+                    planner.pending_jobs.replace(&ledger, None, after);
                 }
                 planner.running.extend(exclusions::entry_of(after));
             }

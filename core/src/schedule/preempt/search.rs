@@ -28,7 +28,7 @@ pub struct Plan {
 impl Plan {
     /// For `slices` that are free now.
     pub fn without_victims(slices: Vec<Slice>) -> Plan {
-        let claim = Claim { slices, due: Time(0), is_backfill_reservation: false, kept: None };
+        let claim = Claim { slices, due: Time(0), is_backfill_reservation: false, bound: None, kept: None };
         Plan { claim, victims: Vec::new(), displaced: Vec::new(), right: None }
     }
 }
@@ -192,6 +192,7 @@ fn plan_among<'a>(preemptor: &Preemptor<'a>, mut openings: Openings<'a>, first: 
         slices: Vec::new(),
         due: graces.fold(ledger.now(), Time::max),
         is_backfill_reservation: false,
+        bound: None,
         kept: None,
     };
     for node in &nodes {

@@ -1,19 +1,18 @@
 //! The pending jobs that a pass has yet to try, in order.
 //!
 //! A grant raises its user's load, which moves all the user's pending jobs back together. So each user has
-//! an order of their own in each queue, and only the first of each stands in the order between users.
+//! an order of their own in each account, and only the first of each stands in the order between users.
 //! A grant then moves one place, however many different requests its user has queued.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::order::{PlaceOfUser, QueuePosition};
-use crate::model::{Name, UserName};
+use crate::model::AccountOwner;
 
 #[derive(Default)]
 pub struct Agenda {
     firsts: BTreeSet<QueuePosition>,
-    /// By queue and user.
-    all: BTreeMap<(Name, UserName), BTreeMap<PlaceOfUser, QueuePosition>>,
+    all: BTreeMap<AccountOwner, BTreeMap<PlaceOfUser, QueuePosition>>,
 }
 
 impl Agenda {

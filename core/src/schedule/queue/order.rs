@@ -4,12 +4,22 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use super::own_order::OwnOrder;
-use super::pending::PendingJobs;
+use super::pending::{PendingJobs, waits_from};
 use crate::ledger::Ledger;
-use crate::model::{AccountOwner, EffectivePriority, LeaseId, Name, Ppm, Shape, Span, Time, UserName};
+use crate::model::{
+    AccountOwner, EffectivePriority, GpuNeed, LeaseId, Name, PREDICTION_FORMAT, Ppm, Shape, Span, Time,
+    UserName,
+};
 use crate::schedule::Candidate;
 use crate::schedule::quota::caps;
 use crate::schedule::quota::guarantee::{self, Owed};
+
+/// Under `favor_short`, a job's size counts until the job has waited this many times its expected run time.
+const PATIENCE: u64 = 4;
+/// A job is short if it is expected to run for less than this.
+const SHORT: Span = Span::secs(3_600);
+/// Added to the load of a user who has more than an equal share. It is above any load with any size.
+const OVER_SHARE: u64 = 1 << 62;
 
 /// Compared field by field; less is sooner.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -26,11 +36,11 @@ pub struct QueuePosition {
     aged: u32,
     /// The part of the last load that is the request's own, under `favor_short`.
     size: u64,
-    /// Its queue and its user.
-    pub account: (Name, UserName),
+    /// Whose use is the last load.
+    pub account: AccountOwner,
 }
 
-/// A [`QueuePosition`] without the loads, which are the same for all that one user has in one queue.
+/// A [`QueuePosition`] without the loads, which are the same for all that have one account.
 pub type PlaceOfUser =
     (Reverse<(bool, Owed)>, Reverse<EffectivePriority>, u64, LeaseId, Reverse<EffectivePriority>, LeaseId);
 
@@ -59,6 +69,10 @@ impl QueuePosition {
 pub struct QueueOrder {
     recent: BTreeMap<AccountOwner, Ppm>,
     own: OwnOrder,
+    /// When the pass first asked. Sizes shrink with time, and the order must hold still during a pass.
+    now: Option<Time>,
+    /// How many users have pending jobs in each queue.
+    waiting_users: Option<BTreeMap<Name, u64>>,
 }
 
 /// The levels that waiting has added. The wider a request, the rarer its chances, and the faster it ages.
@@ -67,11 +81,32 @@ pub fn aged(ledger: &Ledger, shape: &Shape, since: Time) -> u32 {
     u32::try_from(waited / ledger.policy().sharing.ageing.0.max(1)).unwrap_or(u32::MAX)
 }
 
-/// The GPU-hours that it asks for, in millionths. Each weighs as much as one GPU that is held.
-fn size(candidate: &Candidate<'_>) -> u64 {
-    const WITHOUT_A_LIMIT: Span = Span::secs(7 * 86_400);
-    let minutes = candidate.request.time_limit.unwrap_or(WITHOUT_A_LIMIT).0.div_ceil(Span::secs(60).0);
-    candidate.shape.least_gpus().0.saturating_mul(minutes) / 60
+/// The GPU-hours that count against a request, in millionths. Each weighs as much as one GPU that is held.
+///
+/// They are its GPUs times what it has yet to wait of [`PATIENCE`] times its expected run time. So short jobs
+/// pass a long one only for a while, and a user's backlog gets the same share whatever the size of its jobs.
+fn size(candidate: &Candidate<'_>, now: Time) -> u64 {
+    let shape = &candidate.shape;
+    let gpus = match shape.gpus {
+        GpuNeed::None => return 0,
+        GpuNeed::Memory(_) | GpuNeed::Mig(_) => Ppm::of_gpus(shape.nodes.into()),
+        GpuNeed::Whole(_) | GpuNeed::Fraction(_) => shape.least_gpus(),
+    };
+    let waited = candidate.lease.map_or(Span(0), |lease| now - waits_from(lease));
+    let left = candidate.prediction().mean.0.saturating_mul(PATIENCE).saturating_sub(waited.0);
+    let size = u128::from(gpus.0) * u128::from(left) / u128::from(Span::secs(3_600).0);
+    size.min(u128::from(OVER_SHARE / 2)) as u64
+}
+
+/// Whether only its user's other short jobs count as its load. So a user with much long work can still run tests,
+/// and one who makes all work look short has all of it counted.
+pub fn is_short(candidate: &Candidate<'_>) -> bool {
+    let ledger = candidate.ledger;
+    ledger.format() >= PREDICTION_FORMAT
+        && ledger.policy().sharing.favor_short
+        && candidate.shape.run_as.is_some()
+        && candidate.shape.gpus != GpuNeed::None
+        && candidate.prediction().mean < SHORT
 }
 
 impl QueueOrder {
@@ -91,6 +126,7 @@ impl QueueOrder {
         candidate: &Candidate<'_>,
         since: Time,
     ) -> QueuePosition {
+        self.waiting_users.get_or_insert_with(|| pending_jobs.users_by_queue(candidate.ledger.rules()));
         let place = self.place_among_users(candidate, since);
         let Some((preferred, since)) = self.own.ahead_of(pending_jobs, candidate) else { return place };
         let preferred = preferred.clone();
@@ -108,9 +144,10 @@ impl QueueOrder {
         let (ledger, rules, aged) =
             (candidate.ledger, candidate.ledger.rules(), aged(candidate.ledger, &candidate.shape, since));
         let mut loads = Vec::new();
+        let owner = if is_short(candidate) { AccountOwner::ShortJobs } else { AccountOwner::User };
+        let account = owner(candidate.queue_node.name.clone(), candidate.user.clone());
         if rules.is_fair {
-            let user =
-                (AccountOwner::User(candidate.queue_node.name.clone(), UserName::clone(candidate.user)), 1);
+            let user = (account.clone(), 1);
             // With one queue, its load tells nobody apart.
             let has_queues = !ledger.policy().sharing.queues.is_empty();
             let queues = rules.along(candidate.queue_node).filter(|_| has_queues);
@@ -122,10 +159,18 @@ impl QueueOrder {
                 }),
             );
         }
-        let size = ledger.policy().sharing.favor_short.then(|| size(candidate));
+        let size = ledger
+            .policy()
+            .sharing
+            .favor_short
+            .then(|| size(candidate, *self.now.get_or_insert(ledger.now())));
         if let Some(size) = size {
-            let of_user = loads.pop().unwrap_or(0);
-            loads.push(of_user.saturating_add(size));
+            match loads.pop().unwrap_or(0) {
+                of_user if self.is_over_share(candidate, of_user) => {
+                    loads.extend([OVER_SHARE.saturating_add(of_user), size])
+                }
+                of_user => loads.push(of_user.saturating_add(size)),
+            }
         }
         let in_reserve =
             candidate.request.class.is_some() && caps::is_within_reserve(candidate, &candidate.gpus());
@@ -138,8 +183,16 @@ impl QueueOrder {
             id,
             aged,
             size: size.unwrap_or(0),
-            account: (candidate.queue_node.name.clone(), candidate.user.clone()),
+            account,
         }
+    }
+
+    /// Whether a user with this `load` has more of their queue's load than an equal share among those who wait there.
+    /// Such a user goes behind the others, so that no stream of short jobs, true or feigned, gets more than that.
+    fn is_over_share(&mut self, candidate: &Candidate<'_>, load: u64) -> bool {
+        let queue = &candidate.queue_node.name;
+        let users = self.waiting_users.as_ref().and_then(|users| users.get(queue).copied()).unwrap_or(0);
+        users > 1 && load > self.load(candidate.ledger, AccountOwner::Queue(queue.clone())) / users
     }
 
     /// What it has now, and as much again of what it has had lately.

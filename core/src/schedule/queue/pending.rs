@@ -4,9 +4,12 @@ use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use crate::ledger::Ledger;
 use crate::model::{
-    Avoid, GpuUuid, Grant, Lease, LeaseId, Name, NodeName, Priority, Request, Span, Time, UserName,
+    Avoid, DEFAULT_QUEUE, GpuUuid, Lease, LeaseId, Name, NodeName, Priority, Request, Rules, Span, Time,
+    UserName,
 };
+use crate::schedule::prediction::Prediction;
 
 /// Jobs or whole arrays of one program, in search of the next of another.
 const MOST_SKIPPED: usize = 1_024;
@@ -28,6 +31,8 @@ struct Kind {
     avoids: Option<(NodeName, Vec<GpuUuid>)>,
     /// The nodes that are kept from it for its hangs and crashes.
     suspects: Vec<NodeName>,
+    /// Only the first of a line is tried, so jobs that are known to differ much in length get lines of their own.
+    length_class: Option<u8>,
 }
 
 #[derive(Debug, Default)]
@@ -35,7 +40,7 @@ struct Line {
     plain: BTreeMap<LeaseId, Arc<Lease>>,
     /// Each of these has room of its own, so each is tried.
     claimants: BTreeMap<LeaseId, Arc<Lease>>,
-    /// None of them ages from before this. Each grant takes its time limit off their age, so that a
+    /// None of them ages from before this. Each grant takes its expected run time off their age, so that a
     /// long backlog that keeps moving does not come to outrank everyone. Another leader does not know it.
     moved: Time,
 }
@@ -71,6 +76,7 @@ fn kind_of(lease: &Lease) -> Kind {
         grace: lease.grace,
         throttled_array: job.and_then(|job| job.throttle()).map(|(array, _)| array),
         is_attached: job.is_some_and(|job| job.spec.is_attached),
+        length_class: job.and_then(|job| job.length_class),
         preemptions: job.map_or(0, |job| job.preemptions),
         was_taken_as_idle: job.is_some_and(|job| job.was_taken_as_idle()),
         suspects: job
@@ -86,13 +92,31 @@ fn kind_of(lease: &Lease) -> Kind {
 }
 
 /// As if all its waiting had been in one stretch.
-fn waits_from(lease: &Lease) -> Time {
+pub fn waits_from(lease: &Lease) -> Time {
     Time(lease.queued_at().0.saturating_sub(lease.job.as_ref().map_or(0, |job| job.waited.0)))
 }
 
-/// The time from which to age, once `lease` has been granted after ageing from `since`.
-fn moved_by(lease: &Lease, grant: &Grant, since: Time) -> Time {
-    lease.request.time_limit.map_or(grant.at, |limit| grant.at.min(since + limit))
+/// The grant of a pending job.
+#[derive(Clone, Copy)]
+struct Start {
+    at: Time,
+    /// How long the job is expected to run, if anything tells.
+    run_time: Option<Span>,
+}
+
+impl Start {
+    fn of(ledger: &Ledger, lease: &Lease) -> Option<Start> {
+        let (at, prediction) = (lease.held()?.at, Prediction::of(ledger, lease));
+        Some(Start {
+            at,
+            run_time: prediction.is_learned.then_some(prediction.mean).or(lease.request.time_limit),
+        })
+    }
+
+    /// The time from which the jobs behind it age, if it has aged from `since`.
+    fn moves(self, since: Time) -> Time {
+        self.run_time.map_or(self.at, |run_time| self.at.min(since + run_time))
+    }
 }
 
 fn asked_by(lease: &Lease) -> Option<Asked> {
@@ -114,7 +138,7 @@ impl Backlog {
         }
     }
 
-    fn remove(&mut self, lease: &Lease, grant: Option<&Grant>) {
+    fn remove(&mut self, lease: &Lease, start: Option<Start>) {
         self.pending_jobs -= 1;
         if let Some(Entry::Occupied(mut alike)) = asked_by(lease).map(|asked| self.by_priority.entry(asked)) {
             alike.get_mut().remove(&lease.id);
@@ -122,8 +146,8 @@ impl Backlog {
                 alike.remove();
             }
         }
-        if let Some(grant) = grant.filter(|_| self.pending_jobs > 0) {
-            let moved = moved_by(lease, grant, self.ages_from(lease));
+        if let Some(start) = start.filter(|_| self.pending_jobs > 0) {
+            let moved = start.moves(self.ages_from(lease));
             self.starts.retain(|&id, &mut time| id < lease.id || time > moved);
             self.starts.insert(lease.id, moved);
             if self.starts.len() > MOST_STARTS {
@@ -140,17 +164,17 @@ impl PendingJobs {
     }
 
     /// Takes `lease` out of its line, and returns when that has last moved.
-    fn take(&mut self, lease: &Lease, grant: Option<&Grant>) -> Option<Time> {
+    fn take(&mut self, lease: &Lease, start: Option<Start>) -> Option<Time> {
         let Entry::Occupied(mut entry) = self.lines.entry(lease.wants_resources().then(|| kind_of(lease))?)
         else {
             return None;
         };
         let line = entry.get_mut();
         if line.plain.remove(&lease.id).or_else(|| line.claimants.remove(&lease.id)).is_some() {
-            self.backlogs.get_mut(&lease.user).expect("each waiter is in a backlog").remove(lease, grant);
+            self.backlogs.get_mut(&lease.user).expect("each waiter is in a backlog").remove(lease, start);
         }
-        if let Some(grant) = grant {
-            line.moved = moved_by(lease, grant, line.moved.max(waits_from(lease)));
+        if let Some(start) = start {
+            line.moved = start.moves(line.moved.max(waits_from(lease)));
         }
         let moved = line.moved;
         if line.plain.is_empty() && line.claimants.is_empty() {
@@ -171,8 +195,9 @@ impl PendingJobs {
     }
 
     /// Follows one lease's change.
-    pub fn replace(&mut self, before: Option<&Lease>, after: &Arc<Lease>) {
-        let moved = before.and_then(|before| self.take(before, after.held())).unwrap_or_default();
+    pub fn replace(&mut self, ledger: &Ledger, before: Option<&Lease>, after: &Arc<Lease>) {
+        let before = before.filter(|before| before.wants_resources());
+        let moved = before.and_then(|before| self.take(before, Start::of(ledger, after))).unwrap_or_default();
         if after.wants_resources() {
             let line = self.lines.entry(kind_of(after)).or_insert_with(|| Line { moved, ..Line::default() });
             let has_claim = after.any_claim().is_some();
@@ -186,6 +211,21 @@ impl PendingJobs {
     pub fn newest_of_each_priority(&self, user: &UserName) -> impl Iterator<Item = &Arc<Lease>> {
         let choices = self.backlogs.get(user).into_iter().flat_map(|backlog| backlog.by_priority.values());
         choices.filter_map(|alike| alike.values().next_back())
+    }
+
+    /// How many users have pending jobs in each queue.
+    pub fn users_by_queue(&self, rules: &Rules) -> BTreeMap<Name, u64> {
+        if rules.queues().nth(1).is_none() {
+            return [(DEFAULT_QUEUE.into(), self.backlogs.len() as u64)].into();
+        }
+        let account = |kind: &'_ Kind| {
+            (&rules.queue_of(&kind.user, kind.request.queue.as_ref()).name, kind.user.clone())
+        };
+        let mut users = BTreeMap::new();
+        for (queue, _) in self.lines.keys().map(account).collect::<BTreeSet<_>>() {
+            *users.entry(queue.clone()).or_default() += 1;
+        }
+        users
     }
 
     /// The pending jobs of all lines.

@@ -5,7 +5,7 @@ use std::path::Path;
 use super::Comparison;
 use crate::cli::output::inert;
 use crate::model::{Ppm, Time};
-use crate::sim::replay::{Fate, time_limit_of};
+use crate::sim::replay::Fate;
 
 const HEADER: [&str; 13] = [
     "run",
@@ -35,7 +35,8 @@ pub fn write(file: &Path, comparison: &Comparison<'_>) -> csv::Result<()> {
         for (at, (job, record)) in comparison.setup.jobs.iter().zip(&replay.run.jobs).enumerate() {
             let mut row = |gpus: Ppm, attempt: [String; 6]| {
                 let names = [replay.name.as_str(), &job.name, &job.user, &record.queue].map(inert);
-                let asked = [gpus.to_string(), seconds(time_limit_of(job).0), seconds(job.submit.0)];
+                let limit = comparison.setup.time_limits.of(job).map(|limit| seconds(limit.0));
+                let asked = [gpus.to_string(), limit.unwrap_or_default(), seconds(job.submit.0)];
                 out.write_record(names.iter().chain(&asked).chain(&attempt))
             };
             while let Some(stint) = stints.next_if(|stint| stint.job == at) {

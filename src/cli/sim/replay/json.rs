@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::{Comparison, Replay};
-use crate::sim::replay::{SIZES, Setup, Waits};
+use crate::sim::replay::{Errors, SIZES, Setup, Waits};
 
 /// The first run, with all of them under `runs`.
 pub fn of(comparison: &Comparison<'_>) -> Value {
@@ -13,7 +13,7 @@ pub fn of(comparison: &Comparison<'_>) -> Value {
     value["fleet"] = json!({"nodes": setup.nodes.len(), "gpus": comparison.gpus()});
     value["trace"] = json!({
         "skipped": trace.skipped, "assumed_time_limits": comparison.assumed_limits(),
-        "rounded_up": trace.rounded_up,
+        "rounded_up": trace.rounded_up, "time_limits": setup.time_limits.as_str(),
     });
     value["faults"] = json!(faults.map(|it| {
         json!({"outages": it.outages.len(), "servers": it.servers, "servers_left_out": it.servers_left_out})
@@ -23,7 +23,7 @@ pub fn of(comparison: &Comparison<'_>) -> Value {
 }
 
 fn run(setup: Setup<'_>, replay: &Replay) -> Value {
-    let (figures, estimates) = (&replay.figures, &replay.figures.estimates);
+    let figures = &replay.figures;
     let by_size = SIZES.into_iter().zip(figures.waits_by_size.iter().map(waits));
     let [by_queue, by_user] = [&figures.waits_by_queue, &figures.waits_by_user]
         .map(|groups| groups.iter().map(|(name, it)| (&**name, waits(it))).collect::<Value>());
@@ -44,14 +44,18 @@ fn run(setup: Setup<'_>, replay: &Replay) -> Value {
         "gpu_hours_lost_to_faults": figures.gpu_hours_lost_to_faults,
         "waits": waits(&figures.waits), "waits_by_size": by_size.collect::<Value>(),
         "waits_by_queue": by_queue, "waits_by_user": by_user,
-        "estimates": {
-            "count": estimates.asked, "without_estimate": estimates.unanswered,
-            "median_error_seconds": estimates.absolute.percentile(50),
-            "mean_error_seconds": estimates.absolute.mean(),
-            "p90_error_seconds": estimates.absolute.percentile(90), "started_no_later": estimates.kept,
-        },
+        "estimates": errors(&figures.estimates), "estimates_by_limits": errors(&figures.estimates_by_limits),
         "refusals": refusals.collect::<Value>(), "stuck_jobs": replay.stuck(setup).collect::<Value>(),
         "seconds": replay.seconds,
+    })
+}
+
+fn errors(estimates: &Errors) -> Value {
+    json!({
+        "count": estimates.asked, "without_estimate": estimates.unanswered,
+        "median_error_seconds": estimates.absolute.percentile(50),
+        "mean_error_seconds": estimates.absolute.mean(),
+        "p90_error_seconds": estimates.absolute.percentile(90), "started_no_later": estimates.kept,
     })
 }
 

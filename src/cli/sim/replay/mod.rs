@@ -17,8 +17,8 @@ use crate::cli::args::Global;
 use crate::cli::failure::{Failure, Outcome};
 use crate::cli::output;
 use crate::input::{self, Faults, Source, amounts, parse_faults, parse_nodes, parse_policy, parse_trace};
-use crate::model::{Name, Node, Policy, Span, Trace, count, limits};
-use crate::sim::replay::{self, Baseline, Fate, Figures, Run, Setup};
+use crate::model::{Name, Node, Policy, Span, Trace, TracedJob, count, limits};
+use crate::sim::replay::{self, Baseline, Fate, Figures, Run, Setup, TimeLimits};
 use crate::wire::{self, within};
 
 /// Monday, 1 January 2024, at midnight UTC.
@@ -37,13 +37,16 @@ pub struct Args {
     /// Add the nodes of a CSV file
     #[arg(long, value_name = "FILE", group = "fleet")]
     nodes: Option<PathBuf>,
-    /// The policy; repeat it to compare several [default: equal shares for all users]
+    /// The policy; repeat it to compare several [default: that of a new cluster]
     #[arg(long, value_name = "FILE")]
     policy: Vec<PathBuf>,
-    /// Run first come, first served or EASY backfill instead of our scheduler
-    #[arg(long, value_parser = PossibleValuesParser::new(["fifo", "easy"]).map(baseline))]
+    /// The jobs' time limits: the trace's or twice the run time, that rounded up to 2, 7, 30 or 120 days, or none
+    #[arg(long, default_value = "trace", value_name = "KIND", value_parser = one_of(TimeLimits::ALL, TimeLimits::as_str))]
+    time_limits: TimeLimits,
+    /// Instead of our scheduler, run first come, first served, EASY backfill, or one that knows the true run times
+    #[arg(long, value_parser = one_of(Baseline::ALL, Baseline::as_str))]
     baseline: Option<Baseline>,
-    /// Run our scheduler and both baselines
+    /// Run our scheduler and all baselines
     #[arg(long)]
     compare: bool,
     /// Take nodes down and up as a JSON fault trace says
@@ -63,8 +66,12 @@ pub struct Args {
     report: Option<PathBuf>,
 }
 
-fn baseline(name: String) -> Baseline {
-    if name == Baseline::Fifo.as_str() { Baseline::Fifo } else { Baseline::Easy }
+fn one_of<T: Copy + Send + Sync + 'static, const N: usize>(
+    all: [T; N],
+    name_of: fn(T) -> &'static str,
+) -> impl TypedValueParser<Value = T> {
+    let named = move |name: String| all.into_iter().find(|&value| name_of(value) == name).unwrap_or(all[0]);
+    PossibleValuesParser::new(all.map(name_of)).map(named)
 }
 
 /// A scheduler to run.
@@ -122,14 +129,10 @@ impl Args {
             entrants.push(Entrant { name: name.display().to_string(), policy, baseline: None });
         }
         if entrants.is_empty() {
-            entrants.push(Entrant {
-                name: "gpulease".into(),
-                policy: Policy::equal_shares(),
-                baseline: None,
-            });
+            entrants.push(Entrant { name: "gpulease".into(), policy: Policy::default(), baseline: None });
         }
         let policy = entrants[0].policy.clone();
-        entrants.extend([Baseline::Fifo, Baseline::Easy].map(|baseline| Entrant {
+        entrants.extend(Baseline::ALL.map(|baseline| Entrant {
             name: baseline.as_str().into(),
             policy: policy.clone(),
             baseline: Some(baseline),
@@ -164,6 +167,7 @@ pub fn run(global: &Global, args: &Args) -> Outcome {
         outages: faults.as_ref().map_or(&[], |faults| &faults.outages),
         checkpoint: args.checkpoint(&trace)?,
         start_unix_ms: start.or(trace.start_unix_ms).unwrap_or(USUAL_START_UNIX_MS),
+        time_limits: args.time_limits,
     };
     let inputs = [&args.trace].into_iter().chain(&args.nodes).chain(&args.policy).chain(&args.faults);
     check_outputs(inputs, args.jobs.iter().chain(&args.report))?;
@@ -215,7 +219,9 @@ impl Replay {
 
 impl Comparison<'_> {
     fn assumed_limits(&self) -> usize {
-        self.trace.jobs.iter().filter(|job| job.time_limit.is_none()).count()
+        let is_assumed =
+            |job: &&TracedJob| job.time_limit.is_none() && self.setup.time_limits.of(job).is_some();
+        self.trace.jobs.iter().filter(is_assumed).count()
     }
 
     fn gpus(&self) -> usize {
@@ -234,6 +240,12 @@ impl Comparison<'_> {
             self.assumed_limits(),
             "Gave {} without a time limit twice the run time, rounded up to an hour.".into(),
         );
+        let changed_limits = match self.setup.time_limits {
+            TimeLimits::Trace => None,
+            TimeLimits::Coarse => Some("Rounded up the time limits of {} to 2, 7, 30 or 120 days."),
+            TimeLimits::None => Some("Submitted {} without a time limit."),
+        };
+        changed_limits.into_iter().for_each(|what| note(self.trace.jobs.len(), what.into()));
         note(self.trace.rounded_up, "Rounded up the GPUs of {}, to give each node the same.".into());
         for replay in &self.replays {
             let (name, reasons) = (&replay.name, replay.refusals(self.setup));

@@ -29,7 +29,7 @@ pub fn summary(comparison: &Comparison<'_>) -> Vec<Vec<String>> {
         (count > 0).then(|| count.to_string())
     }
     type Row = (&'static str, fn(&Figures) -> Option<String>);
-    let rows: [Row; 22] = [
+    let rows: [Row; 23] = [
         ("Jobs", |it| Some(it.jobs.to_string())),
         ("Completed", |it| Some(it.completed.to_string())),
         ("Timed out", |it| if_any(it.timed_out)),
@@ -52,6 +52,9 @@ pub fn summary(comparison: &Comparison<'_>) -> Vec<Vec<String>> {
                 .map(|all| format!("{} of {all}", it.estimates.asked - it.estimates.unanswered))
         }),
         ("Estimates: median error", |it| it.estimates.absolute.percentile(50).map(length)),
+        ("Estimates: median error by limits alone", |it| {
+            it.estimates_by_limits.absolute.percentile(50).map(length)
+        }),
         ("Estimates: mean error", |it| it.estimates.absolute.mean().map(length)),
         ("Estimates: 90th percentile error", |it| it.estimates.absolute.percentile(90).map(length)),
         ("Estimates: started no later", |it| it.estimates.kept.map(percent)),

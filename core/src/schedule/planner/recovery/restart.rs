@@ -141,6 +141,7 @@ impl Planner {
                 slices: own.iter().cloned().chain(new.slices).collect(),
                 due: gang.claim().map_or(new.due, |claim| claim.due.max(new.due)),
                 is_backfill_reservation: false,
+                bound: None,
                 kept: Some(Kept { until, ..kept }),
             };
             // A quota of one model is known to hold only now.
