@@ -49,7 +49,7 @@ def test_an_idle_fleet_is_explained_until_the_remedy_is_applied(cluster: live.Cl
     user = cluster.as_user(live.ACCOUNT)
     user.run("submit --name notebook -- sleep 600")
     large = user.run("submit --gpus 4 --name pretrain -- true")["id"]
-    user.run("submit --array 1-3 --name small -- true")
+    user.run("submit --array 1-3 --name small --time 12h -- true")
     page.goto(user.link())
     why = region(page, "Why GPUs are idle while jobs wait")
     expect(why).to_contain_text("3 of 4 GPUs not leased")

@@ -35,7 +35,7 @@ fn gpus_that_a_pending_job_has_gathered_or_would_gather_are_kept() {
     for (pending, census, starts) in
         [("8 nodes=2", "5 Leased, 11 Kept", 0), ("8", "5 Leased, 6 Kept, 5 Free", 5)]
     {
-        let mut rig = Rig::new([machine("a", 8), machine("b", 8)], "");
+        let mut rig = Rig::new([machine("a", 8), machine("b", 8)], "favor_short = false");
         for job in ["3 node=a", "2 node=b", pending] {
             rig.submit("ada", job);
         }
@@ -72,8 +72,8 @@ proptest! {
     #![proptest_config(crate::properties::config(64))]
 
     #[test]
-    fn as_many_jobs_start_as_gpus_are_free(jobs in prop::collection::vec((1..=4u32, 1..=2u32), 0..8)) {
-        let mut rig = Rig::new(["a", "b", "c"].map(|name| machine(name, 4)), "");
+    fn as_many_jobs_start_as_gpus_are_free(jobs in prop::collection::vec((1..=4u32, 1..=2u32), 0..8), favors_short: bool) {
+        let mut rig = Rig::new(["a", "b", "c"].map(|name| machine(name, 4)), &format!("favor_short = {favors_short}"));
         for (gpus, nodes) in jobs {
             rig.submit("ada", &format!("{gpus} nodes={nodes}"));
         }

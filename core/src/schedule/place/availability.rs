@@ -1,6 +1,7 @@
 //! The one count of what is free: what a new job could have now.
 //!
-//! The new job asks for one GPU and nothing else, and is behind every job that is pending. It is placed
+//! The new job asks for one GPU and nothing else, and is behind every pending job but those that `favor_short`
+//! lets it pass for their size. It is placed
 //! by the scheduler's own rules, again and again, until no more fit. Quotas are left out, since they
 //! belong to a user or a queue and not to a GPU.
 
@@ -13,6 +14,7 @@ use crate::model::{
 };
 use crate::schedule::Candidate;
 use crate::schedule::backfill::reservation::{self, BackfillReservation, SPARE_NODES};
+use crate::schedule::queue::order;
 use crate::schedule::quota::{caps, reserved};
 
 /// Backfill reservations are foreseen for the first so many pending jobs, until so many kinds have had none.
@@ -29,7 +31,8 @@ pub struct Survey<'a> {
 }
 
 /// Those that gather, and those that would start to before a new job could pass them.
-fn foresee_backfill_reservations(ledger: &Ledger) -> Vec<BackfillReservation> {
+fn foresee_backfill_reservations(new_job: &Candidate<'_>) -> Vec<BackfillReservation> {
+    let ledger = new_job.ledger;
     let present = ledger.nodes("").flat_map(|state| ledger.backfills(state)).map(|lease| lease.id);
     let present = present.collect::<BTreeSet<_>>().into_iter().filter_map(|id| ledger.lease(id));
     let mut backfills: Vec<_> =
@@ -45,6 +48,9 @@ fn foresee_backfill_reservations(ledger: &Ledger) -> Vec<BackfillReservation> {
         let (shape, kind) = (&lease.request.shape, (&lease.user, &lease.request.queue, &lease.request.shape));
         if shape.gpus.devices() == 0 || failed.contains(&kind) || caps::check_throttle(ledger, lease).is_err()
         {
+            continue;
+        }
+        if order::passes_by_size(new_job, &Candidate::of(ledger, lease)) {
             continue;
         }
         let able = ledger.nodes("").filter(|state| Resources::of(&state.node).can_fit(&state.node, shape));
@@ -87,7 +93,9 @@ impl<'a> Survey<'a> {
             project: None,
             nice: None,
         };
-        Survey { ledger, nobody: "".into(), plain_job, backfills: foresee_backfill_reservations(ledger) }
+        let nobody = UserName::from("");
+        let backfills = foresee_backfill_reservations(&Candidate::new(ledger, &nobody, &plain_job, None));
+        Survey { ledger, nobody, plain_job, backfills }
     }
 
     fn why_out(&self, state: &NodeState, gpu: &Gpu) -> Option<GpuStatus> {

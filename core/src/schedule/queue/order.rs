@@ -98,6 +98,16 @@ fn size(candidate: &Candidate<'_>, now: Time) -> u64 {
     size.min(u128::from(OVER_SHARE / 2)) as u64
 }
 
+/// Whether `newcomer` goes before the pending job for being smaller, if their users have the same load.
+pub fn passes_by_size(newcomer: &Candidate<'_>, pending: &Candidate<'_>) -> bool {
+    let (ledger, now) = (pending.ledger, pending.ledger.now());
+    let aged = aged(ledger, &pending.shape, pending.lease.map_or(now, waits_from));
+    ledger.policy().sharing.favor_short
+        && pending.rank() + EffectivePriority::from(aged) == newcomer.rank()
+        && guarantee::owed(pending) == 0
+        && size(newcomer, now) < size(pending, now)
+}
+
 /// Whether only its user's other short jobs count as its load. So a user with much long work can still run tests,
 /// and one who makes all work look short has all of it counted.
 pub fn is_short(candidate: &Candidate<'_>) -> bool {
