@@ -167,10 +167,10 @@ fn restarts_in_place_keep_nodes_from_the_queue_for_about_one_time_limit() {
     let mut job = gang(2);
     job.ask.request.time_limit = Some(Span::secs(100));
     let (id, waiter) = (fleet.submit("ada", job), fleet.submit("bob", gang(2)));
-    for is_last in [false, true] {
+    for (node, is_last) in [("n0", false), ("n1", true)] {
         fleet.pass(MINUTE);
         fleet.checkpoint(id);
-        fleet.crash_on(id, "n0");
+        fleet.crash_on(id, node);
         assert_eq!(fleet.lease(waiter).is_running(), is_last);
     }
 }
