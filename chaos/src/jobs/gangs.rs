@@ -162,19 +162,20 @@ impl Play<'_> {
 
     /// Until all ranks of that attempt have started, or the gang has ended.
     async fn await_attempt(&self, attempt: usize) -> Result<api::Lease> {
+        let is_new = attempt > self.attempt();
         let has_started = async || {
             let gang = self.fleet.client.lease(self.gang.id).await.ok()?;
             let all_run = (0..RANKS).all(|rank| self.file(attempt, &format!("started.{rank}")).exists());
             let is_there = is_running(&gang) && past(&gang).len() + 1 == attempt;
-            let has_gone_wrong = past(&gang).len() >= attempt
-                || (is_there && gang.token() <= self.gang.token() && attempt > 1);
+            let has_gone_wrong =
+                past(&gang).len() >= attempt || (is_there && gang.token() <= self.gang.token() && is_new);
             ((is_there && all_run) || has_gone_wrong || gang.status() == api::LeaseStatus::Ended)
                 .then_some(gang)
         };
         let gang = wait::until(&format!("attempt {attempt}"), has_started).await?;
         let hangs = past(&gang).iter().filter(|attempt| attempt.reason.starts_with("hung")).count();
         ensure!(hangs <= self.hangs, "false-hang: the gang was stopped while its first rank printed");
-        if is_running(&gang) && attempt > 1 {
+        if is_running(&gang) && is_new {
             ensure!(gang.token() > self.gang.token(), "tokens: attempt {attempt} has token {}", gang.token());
             ensure!(!nodes_of(&gang).contains(&OTHER_RACK.into()), "topology: the gang has left its rack");
         }
