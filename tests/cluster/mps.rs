@@ -197,7 +197,10 @@ fn a_daemon_that_a_killed_client_has_left_hanging_or_at_fault_is_replaced() {
         let Some(node) = Node::new() else { return };
         let (cluster, _agent) = (&node.cluster, node.agent());
         cluster.submit("--gpus 0.25", SLEEPER);
-        cluster.submit("--gpus 0.25 --grace 500ms", "trap '' TERM; echo $$ > stopped; kill -STOP $$");
+        cluster.submit(
+            "--gpus 0.25 --grace 500ms",
+            "trap '' TERM; echo $$ > stopped; while :; do kill -STOP $$; done",
+        );
         let neighbour = cluster.pid_in("pid-1-1");
         let stat = format!("/proc/{}/stat", cluster.pid_in("stopped"));
         until("it has stopped", || fs::read_to_string(&stat).unwrap().contains(") T "));

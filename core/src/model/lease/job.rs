@@ -448,6 +448,16 @@ impl Job {
         self.past.iter().any(|attempt| attempt.cause.as_ref().and_then(Cause::right) == Some(Right::Idle))
     }
 
+    /// Whether its last attempt was cut short by a preemption, a fault or maintenance.
+    pub fn was_interrupted(&self) -> bool {
+        self.past.last().is_some_and(|last| {
+            let is_imposed = |cause: &Cause| {
+                cause.is_preemption() || matches!(cause, Cause::Fault(_) | Cause::Maintenance(_))
+            };
+            last.ending.kind == EndingKind::Lost || last.cause.as_ref().is_some_and(is_imposed)
+        })
+    }
+
     pub fn attempts_over(&self) -> u32 {
         self.past.last().map_or(0, |attempt| attempt.number)
     }

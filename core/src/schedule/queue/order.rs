@@ -88,6 +88,14 @@ pub fn aged(ledger: &Ledger, shape: &Shape, since: Time) -> u32 {
 fn size(candidate: &Candidate<'_>, now: Time) -> u64 {
     let shape = &candidate.shape;
     let gpus = match shape.gpus {
+        // It has had its turn, and keeps its place.
+        _ if candidate
+            .lease
+            .and_then(|lease| lease.job.as_ref())
+            .is_some_and(|job| job.was_interrupted()) =>
+        {
+            return 0;
+        }
         GpuNeed::None => return 0,
         GpuNeed::Memory(_) | GpuNeed::Mig(_) => Ppm::of_gpus(shape.nodes.into()),
         GpuNeed::Whole(_) | GpuNeed::Fraction(_) => shape.least_gpus(),

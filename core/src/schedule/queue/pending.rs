@@ -26,6 +26,7 @@ struct Kind {
     throttled_array: Option<LeaseId>,
     is_attached: bool,
     preemptions: u32,
+    was_interrupted: bool,
     was_taken_as_idle: bool,
     /// The place that it avoids. Within a line, an older job is mostly let back there sooner.
     avoids: Option<(NodeName, Vec<GpuUuid>)>,
@@ -78,6 +79,7 @@ fn kind_of(lease: &Lease) -> Kind {
         is_attached: job.is_some_and(|job| job.spec.is_attached),
         length_class: job.and_then(|job| job.length_class),
         preemptions: job.map_or(0, |job| job.preemptions),
+        was_interrupted: job.is_some_and(|job| job.was_interrupted()),
         was_taken_as_idle: job.is_some_and(|job| job.was_taken_as_idle()),
         suspects: job
             .iter()
