@@ -13,7 +13,7 @@ fn fleet(nodes: impl IntoIterator<Item = Node>) -> Cluster {
     let (mut cluster, mut policy) = (Cluster::new(), Policy::default());
     // So that the policy keeps no request from room that is free.
     policy.sharing.cpus_per_gpu = Some(MilliCpus(0));
-    cluster.call("admin", Call::SetPolicy(policy)).unwrap();
+    cluster.call("admin", Call::SetPolicy(Box::new(policy))).unwrap();
     cluster.call("admin", import(nodes.into_iter().collect())).unwrap();
     cluster
 }

@@ -157,7 +157,7 @@ impl Trial {
                     priority_over_others: Some(true),
                     ..Policy::default()
                 };
-                self.call("admin", Call::SetPolicy(policy)).unwrap();
+                self.call("admin", Call::SetPolicy(Box::new(policy))).unwrap();
             }
         }
         self.compare();

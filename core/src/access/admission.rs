@@ -46,7 +46,7 @@ pub fn admit_change(
     new: &mut Request,
 ) -> Result<(), Refusal> {
     let is_higher = new.priority > old.priority;
-    let is_longer = old.time_limit.is_some_and(|old| new.time_limit.is_none_or(|new| new > old));
+    let is_longer = new.is_longer_than(old);
     let is_moved = new.queue != old.queue;
     if !(is_higher || is_longer || is_moved || new.shape != old.shape) {
         return Ok(());

@@ -55,7 +55,7 @@ pub enum Call {
     SetOffline(Name, Option<Order>),
     Drain(NodeName, Option<Order>),
     ClearVerdict(Name),
-    SetPolicy(Policy),
+    SetPolicy(Box<Policy>),
     /// The members of the policy's Unix groups, as the leader's machine has them now.
     SetGroups(Groups),
     CreateToken {

@@ -147,10 +147,12 @@ pub(super) fn resume(
 ) -> Answer {
     let jobs = pausable(planner, caller, target)?;
     let paused: Vec<_> = jobs.iter().filter(|lease| pause_of(lease).is_some()).collect();
-    let conflict = |message: String| Err(Refusal::new(RefusalKind::Conflict, message));
     // A retry finds the job resumed already, and asking for what it was to ask for.
     if paused.is_empty() && gpus.is_some_and(|gpus| jobs.iter().all(|it| it.request.shape.gpus != gpus)) {
-        return conflict(format!("job {0} is not paused; `gpulease pause {0}` comes first", jobs[0].id));
+        return Refusal::conflict(format!(
+            "job {0} is not paused; `gpulease pause {0}` comes first",
+            jobs[0].id
+        ));
     }
     for lease in &paused {
         match pause_of(lease) {
@@ -162,7 +164,10 @@ pub(super) fn resume(
                 return Err(Refusal::new(RefusalKind::Forbidden, message));
             }
             _ if gpus.is_some() && !lease.is_paused() => {
-                return conflict(format!("job {} is still stopping; try again once it is paused", lease.id));
+                return Refusal::conflict(format!(
+                    "job {} is still stopping; try again once it is paused",
+                    lease.id
+                ));
             }
             _ => {}
         }

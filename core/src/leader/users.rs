@@ -38,7 +38,7 @@ pub(super) fn set_groups(planner: &mut Planner, mut found: Groups) -> Answer {
     if !found.is_empty() {
         groups.extend(found);
         policy.sharing.groups = Some(groups);
-        apply(planner, Command::SetPolicy(policy))?;
+        apply(planner, Command::SetPolicy(Box::new(policy)))?;
     }
     Ok(Reply::Done)
 }

@@ -236,7 +236,7 @@ impl Ledger {
             Command::SetPolicy(policy) => {
                 self.charge_all_spares(effects);
                 self.read_all_meters();
-                let before = std::mem::replace(&mut self.policy.0, Arc::new(policy.clone()));
+                let before = std::mem::replace(&mut self.policy.0, Arc::new(Policy::clone(policy)));
                 let earlier_rules = self.rules.clone();
                 self.derive_rules();
                 self.keep_past_use_in_place(&earlier_rules, effects);
@@ -314,9 +314,7 @@ impl Ledger {
 
     fn upgrade(&mut self, format: Format, effects: &mut Effects) -> Result<(), Refusal> {
         if !(self.format() + 1..=FORMAT).contains(&format) {
-            return commands::admin::conflict(format!(
-                "format {format} is not a later one that this build knows"
-            ));
+            return Refusal::conflict(format!("format {format} is not a later one that this build knows"));
         }
         let kept_charges = self.keeps_charges();
         if (self.format() + 1..=format).contains(&crate::model::PREDICTION_FORMAT) {

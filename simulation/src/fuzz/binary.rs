@@ -23,7 +23,7 @@ pub fn messages(bytes: &[u8]) -> bool {
             Ok(Call::Acquire(Ask { request: wire::request_from(it)?, wait: true, key: None }))
         }),
         1 => read(rest, |it| Ok(Call::ImportNodes { nodes: vec![wire::node_from(it)?], dry_run: false })),
-        2 => read(rest, |it| wire::policy_from(it).map(Call::SetPolicy)),
+        2 => read(rest, |it| wire::policy_from(it).map(Box::new).map(Call::SetPolicy)),
         3 => read(rest, |it| {
             let job =
                 wire::job_from(&samples::admin("admin"), it).map_err(|it| Invalid::new("job", it.message));

@@ -203,7 +203,7 @@ fn job() -> api::SubmitJobRequest {
 }
 
 pub fn set_policy(text: &str) -> Call {
-    Call::SetPolicy(wire::policy_from(&parse_policy(&source(text)).unwrap()).unwrap())
+    Call::SetPolicy(Box::new(wire::policy_from(&parse_policy(&source(text)).unwrap()).unwrap()))
 }
 
 pub fn submit(job: api::SubmitJobRequest) -> Call {

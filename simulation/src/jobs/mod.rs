@@ -206,7 +206,7 @@ impl World {
         let base = change.or_else(|| (current.recovery != recovery).then(|| current.clone()));
         let change = base.map(|policy| Policy { recovery, ..policy });
         calls.extend(self.training.as_mut().and_then(|training| training.drain(is_stormy, &self.ledger)));
-        for call in change.map(Call::SetPolicy).into_iter().chain(calls) {
+        for call in change.map(Box::new).map(Call::SetPolicy).into_iter().chain(calls) {
             witness::order_in(&call).into_iter().for_each(|order| self.tell(order));
             self.leader.submit(admin(), call, None);
         }

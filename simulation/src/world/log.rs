@@ -44,7 +44,7 @@ impl Log {
         let commands = vec![
             Command::Upgrade(FORMAT),
             Command::PutNodes(stage.fleet.nodes()),
-            Command::SetPolicy(policy),
+            Command::SetPolicy(Box::new(policy)),
         ];
         let import = Batch { epoch: 1, sequence: 1, elapsed: Span(0), unix_ms: 0, commands };
         for proposal in [OPEN, Proposal::Batch(import)] {

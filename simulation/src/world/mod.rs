@@ -107,7 +107,7 @@ impl World {
         let (fact, policy) = stage.admin.act(now, self.log.ledger(), &mut stage.rng);
         fact.into_iter().for_each(|fact| stage.tell(fact));
         if let Some(policy) = policy {
-            self.clients[0].call_as_admin(Call::SetPolicy(policy), self.elected.0, stage);
+            self.clients[0].call_as_admin(Call::SetPolicy(Box::new(policy)), self.elected.0, stage);
         }
         let is_stormy = stage.is_stormy();
         let calls = stage.operator.as_mut().map(|it| it.act(is_stormy, self.log.ledger(), &mut stage.rng));

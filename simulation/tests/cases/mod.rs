@@ -21,7 +21,7 @@ impl Cluster {
         let node = |number| wire::node_from(&simulated_node(&format!("n{number}"), gpus).unwrap()).unwrap();
         cluster.call(Call::ImportNodes { nodes: (0..nodes).map(node).collect(), dry_run: false });
         let policy = parse_policy(&decode(Path::new("policy"), policy.as_bytes()).unwrap()).unwrap();
-        cluster.call(Call::SetPolicy(wire::policy_from(&policy).unwrap()));
+        cluster.call(Call::SetPolicy(Box::new(wire::policy_from(&policy).unwrap())));
         cluster
     }
 

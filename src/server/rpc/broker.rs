@@ -378,7 +378,7 @@ impl Broker for Coordinator {
         let ledger = self.member.replica.applied().ledger;
         let policy = aside(move || policy_in(call.into_inner().policy, &ledger)).await?;
         let shown = wire::policy_to(&policy);
-        self.change(caller, Call::SetPolicy(policy)).await.map(|_| Response::new(shown))
+        self.change(caller, Call::SetPolicy(Box::new(policy))).await.map(|_| Response::new(shown))
     }
 
     async fn preview_policy(

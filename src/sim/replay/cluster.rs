@@ -59,8 +59,9 @@ impl Cluster {
             let open = Command::Open(node.name.clone());
             [Command::Join { agent: Agent { id, run: 1, ttl: Span(u64::MAX), boot: None }, node }, open]
         });
-        cluster
-            .apply([Command::Upgrade(FORMAT)].into_iter().chain(joins).chain([Command::SetPolicy(policy)]))?;
+        cluster.apply(
+            [Command::Upgrade(FORMAT)].into_iter().chain(joins).chain([Command::SetPolicy(Box::new(policy))]),
+        )?;
         Ok(cluster)
     }
 

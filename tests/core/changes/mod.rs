@@ -56,7 +56,7 @@ impl Cluster {
 
     fn apply_policy(&mut self, text: &str) {
         let policy = parse_policy(&Source { path: "policy.toml".into(), text: text.into() }).unwrap();
-        self.call("admin", Call::SetPolicy(wire::policy_from(&policy).unwrap())).unwrap();
+        self.call("admin", Call::SetPolicy(Box::new(wire::policy_from(&policy).unwrap()))).unwrap();
     }
 
     fn job(&self, id: LeaseId) -> &Lease {

@@ -37,7 +37,7 @@ fn a_policy_that_an_admin_has_set_outlasts_the_upgrade() {
     let mut cluster = Cluster::in_format(RELEASED_FORMAT);
     let policy =
         Policy { sharing: Sharing { gather_depth: 7, ..Sharing::before_predictions() }, ..Policy::default() };
-    cluster.call("admin", Call::SetPolicy(policy.clone())).unwrap();
+    cluster.call("admin", Call::SetPolicy(Box::new(policy.clone()))).unwrap();
     cluster.call("admin", Call::Upgrade(6)).unwrap();
     assert_eq!(cluster.replica.policy(), &policy);
 }

@@ -76,5 +76,8 @@ fn a_cluster_that_has_a_member_of_the_last_release_uses_no_new_field() {
     let lease = lease_in(cluster.call("ada", crate::cluster::acquire(crate::cluster::request(1, 1)))).lease;
     assert_eq!(*lease.request, crate::cluster::request(1, 1));
     let policy = Policy { priority_over_others: Some(true), ..Policy::default() };
-    assert_eq!(cluster.call("admin", Call::SetPolicy(policy)).unwrap_err().kind, RefusalKind::Conflict);
+    assert_eq!(
+        cluster.call("admin", Call::SetPolicy(Box::new(policy))).unwrap_err().kind,
+        RefusalKind::Conflict
+    );
 }

@@ -123,7 +123,7 @@ impl Rig {
         let policy = parse_policy(&Source { path: "policy".into(), text: text.into() }).unwrap();
         // These tests preempt by priority, as any user.
         let policy = Policy { priority_over_others: Some(true), ..wire::policy_from(&policy).unwrap() };
-        self.admin(Call::SetPolicy(policy));
+        self.admin(Call::SetPolicy(Box::new(policy)));
     }
 
     fn admin(&mut self, call: Call) {

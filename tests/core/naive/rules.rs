@@ -25,7 +25,7 @@ impl Model {
                 Command::PutNodes(nodes) => {
                     self.nodes.extend(nodes.iter().map(|n| (n.name.clone(), n.clone())))
                 }
-                Command::SetPolicy(policy) => self.policy = policy.clone(),
+                Command::SetPolicy(policy) => self.policy = (**policy).clone(),
                 Command::SetCalendar(_)
                 | Command::Upgrade(_)
                 | Command::Note(_)

@@ -63,7 +63,7 @@ impl Fleet {
     }
 
     fn set_policy(&mut self, policy: Policy) {
-        self.cluster.call("admin", Call::SetPolicy(policy)).unwrap();
+        self.cluster.call("admin", Call::SetPolicy(Box::new(policy))).unwrap();
     }
 
     fn set_recovery(&mut self, recovery: RecoveryPolicy) {

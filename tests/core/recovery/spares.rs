@@ -97,7 +97,7 @@ fn a_job_cannot_keep_more_spares_than_the_policy_or_its_quota_allows() {
     let refusal = fleet.try_submit("ada", with_spares(gang(4), 2)).unwrap_err();
     assert!(refusal.message.contains("more than the 1 that recovery.max_spares allows"), "{refusal}");
     let policy = Policy { max_gpus: Some(gpulease::model::Ppm::of_gpus(8)), ..Policy::default() };
-    fleet.cluster.call("admin", Call::SetPolicy(policy)).unwrap();
+    fleet.cluster.call("admin", Call::SetPolicy(Box::new(policy))).unwrap();
     let id = fleet.submit("ada", with_spares(gang(4), 1));
     assert!(fleet.lease(id).is_running() && fleet.spares(&SpareOwner::Job(id)).is_empty());
 }

@@ -162,7 +162,7 @@ impl Session {
         let hash = if line.subject == "founder" { FOUNDER } else { wire::hash_secret(line.subject) };
         let call = match line.verb {
             "node" => Call::ImportNodes { nodes: line.nodes(), dry_run: line.flag("dry-run") },
-            "policy" => Call::SetPolicy(line.policy()),
+            "policy" => Call::SetPolicy(Box::new(line.policy())),
             "token-create" => {
                 let role = if line.text("role") == Some("admin") { Role::Admin } else { Role::User };
                 Call::CreateToken {

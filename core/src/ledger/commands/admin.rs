@@ -9,10 +9,6 @@ use crate::model::{
     Caller, Credential, EventKind, Invalid, Node, Refusal, RefusalKind, Role, SecretHash, limits,
 };
 
-pub(crate) fn conflict<T>(message: String) -> Result<T, Refusal> {
-    Err(Refusal::new(RefusalKind::Conflict, message))
-}
-
 impl Ledger {
     /// Whether all of `nodes` can be added, or replace those of their names. One that is the same
     /// as it was may have leases.
@@ -20,10 +16,10 @@ impl Ledger {
         for node in nodes.iter().filter(|node| !self.has_node(node)) {
             match (&node.name, self.node(&node.name)) {
                 (name, Some(state)) if state.session.is_some() => {
-                    return conflict(format!("node {name} has an agent, which says what it has"));
+                    return Refusal::conflict(format!("node {name} has an agent, which says what it has"));
                 }
                 (name, Some(state)) if !state.is_idle() => {
-                    return conflict(format!(
+                    return Refusal::conflict(format!(
                         "node {name} has leases, so it cannot be changed; release them first"
                     ));
                 }
@@ -36,7 +32,7 @@ impl Ledger {
     pub(crate) fn check_hardware(&self, nodes: &[Node]) -> Result<(), Refusal> {
         let mut names = BTreeSet::new();
         if let Some(twice) = nodes.iter().find(|node| !names.insert(&node.name)) {
-            return conflict(format!("node {} is listed twice", twice.name));
+            return Refusal::conflict(format!("node {} is listed twice", twice.name));
         }
         let mut homes = BTreeMap::new();
         for node @ Node { name, gpus, .. } in nodes {
@@ -46,7 +42,9 @@ impl Ledger {
             for uuid in gpus.iter().map(|gpu| &gpu.uuid) {
                 let stays = self.index.gpus.get(uuid).filter(|home| !names.contains(home));
                 if let Some(other) = homes.insert(uuid, name).or(stays) {
-                    return conflict(format!("GPU {uuid} of node {name} is already on node {other}"));
+                    return Refusal::conflict(format!(
+                        "GPU {uuid} of node {name} is already on node {other}"
+                    ));
                 }
             }
         }
@@ -86,7 +84,7 @@ impl Ledger {
         effects: &mut Effects,
     ) -> Result<(), Refusal> {
         if self.credentials.contains_key(&hash) {
-            return conflict("this secret has been used before; generate a new one".into());
+            return Refusal::conflict("this secret has been used before; generate a new one");
         }
         if self.credentials.len() - self.index.sign_ins.len() >= limits::CREDENTIALS {
             return Err(Refusal::full(RefusalKind::Conflict, "tokens", limits::CREDENTIALS));
@@ -135,8 +133,8 @@ impl Ledger {
         }
         let lasts = |it: &Credential| it.is_valid(u64::MAX) && it.caller.role == Role::Admin;
         if !self.credentials().any(|other| other.hash != *hash && lasts(other)) {
-            return conflict(
-                "this is the last admin token that never expires; create another before revoking it".into(),
+            return Refusal::conflict(
+                "this is the last admin token that never expires; create another before revoking it",
             );
         }
         self.end_sign_ins_of(&credential);

@@ -5,11 +5,10 @@
 
 use std::sync::Arc;
 
-use super::admin::conflict;
 use crate::ledger::{Effects, Ledger, Violation};
 use crate::model::{
-    Counters, Ending, Epoch, EventKind, Evidence, Format, Halt, Lease, Outcome, Part, Receipt, Span, Text,
-    limits,
+    Counters, Ending, Epoch, EventKind, Evidence, Format, Halt, Lease, Outcome, Part, Receipt, Refusal, Span,
+    Text, limits,
 };
 
 /// The first in which a ledger remembers its epochs.
@@ -120,7 +119,9 @@ impl Ledger {
 
     /// Gives up the lost changes, and recovers as from a backup that was made at the fork.
     pub(crate) fn leave_halt(&mut self, wait: Span, effects: &mut Effects) -> Result<(), Violation> {
-        let Some(halt) = &self.halt else { return Ok(conflict("the cluster is not halted".into())?) };
+        let Some(halt) = &self.halt else {
+            return Ok(Refusal::conflict("the cluster is not halted")?);
+        };
         // The time of the fork is not known, but an epoch that gave a token before it began earlier.
         let earlier = self.epochs.iter().rfind(|epoch| epoch.before.token < halt.at_fork.token);
         let lost_since_unix_ms = earlier.map_or(0, |epoch| epoch.began_unix_ms);

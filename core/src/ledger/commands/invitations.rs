@@ -1,6 +1,5 @@
 //! The secrets with which agents and coordinators join. Who is a coordinator is Raft's own matter.
 
-use super::admin::conflict;
 use crate::ledger::{Effects, Ledger};
 use crate::model::{EventKind, Invitation, Refusal, RefusalKind, SecretHash, limits};
 
@@ -62,7 +61,7 @@ impl Ledger {
         let expired = self.invitations.values().filter(|it| it.expires_unix_ms <= self.unix_ms());
         expired.for_each(|it| drop(open.remove(&it.hash)));
         if open.contains_key(&new.hash) {
-            return conflict("this secret has been used before; generate a new one".into());
+            return Refusal::conflict("this secret has been used before; generate a new one");
         }
         if open.len() >= limits::INVITATIONS {
             return Err(Refusal::full(RefusalKind::Conflict, "join tokens", limits::INVITATIONS));
@@ -70,7 +69,7 @@ impl Ledger {
         let whom = match &new.coordinator {
             // A vote that was given under an id must never be given again.
             Some((id, _)) if *id <= self.last_coordinator => {
-                return conflict(format!("id {id} was given before"));
+                return Refusal::conflict(format!("id {id} was given before"));
             }
             Some((id, address)) => {
                 self.last_coordinator = *id;

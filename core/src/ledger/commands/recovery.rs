@@ -1,6 +1,5 @@
 //! Squares a ledger with the changes that it lacks: one from a backup, or one that has halted.
 
-use super::admin::conflict;
 use super::leases::require;
 use crate::ledger::{Effects, Ledger, Violation};
 use crate::model::{
@@ -50,9 +49,8 @@ impl Ledger {
         };
         let is_behind = unix_ms < self.unix_ms() || unix_ms <= self.generation().max(heard_generation);
         if is_behind || floor <= self.last_token.max(self.last_stamp).max(heard.token) {
-            return conflict(
-                "this machine's clock is behind the cluster's data, and fencing tokens count on it; set it"
-                    .into(),
+            return Refusal::conflict(
+                "this machine's clock is behind the cluster's data, and fencing tokens count on it; set it",
             );
         }
         self.revoke_grants_after(at_fork.token, effects);
@@ -108,7 +106,7 @@ impl Ledger {
 
     pub(crate) fn end_recovery(&mut self, effects: &mut Effects) -> Result<(), Refusal> {
         if self.restore.as_mut().and_then(|restore| restore.recovers_at.take()).is_none() {
-            return conflict("there is no recovery".into());
+            return Refusal::conflict("there is no recovery");
         }
         for name in self.nodes.clone().keys() {
             self.restamp(name, effects);

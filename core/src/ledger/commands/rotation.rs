@@ -4,7 +4,6 @@ use std::collections::BTreeSet;
 
 use minicbor::{Decode, Encode};
 
-use super::admin::conflict;
 use crate::ledger::Ledger;
 use crate::model::{CaChange, Refusal, Rotation, RotationStage};
 
@@ -54,10 +53,12 @@ impl Ledger {
                 ref members,
             } => {
                 if self.ca.rotation.is_some() {
-                    return conflict("another rotation is under way; `gpulease cluster ca` shows it".into());
+                    return Refusal::conflict(
+                        "another rotation is under way; `gpulease cluster ca` shows it",
+                    );
                 }
                 if let Some(halt) = &self.halt {
-                    return conflict(halt.to_string());
+                    return Refusal::conflict(halt.to_string());
                 }
                 self.ca.rotation = Some(Rotation {
                     certificate: certificate.clone(),
@@ -77,7 +78,7 @@ impl Ledger {
             }
             CaChange::Reschedule { request_id, wait, skips_agents } => {
                 let Some(rotation) = &mut self.ca.rotation else {
-                    return conflict("no rotation is under way".into());
+                    return Refusal::conflict("no rotation is under way");
                 };
                 rotation.switch_at = wait.map_or(rotation.switch_at, |wait| now + wait);
                 rotation.waits_for_agents &= !skips_agents;
@@ -86,7 +87,7 @@ impl Ledger {
             CaChange::Advance(revision) => {
                 let may_advance = self.may_advance_rotation(revision);
                 let Some(rotation) = self.ca.rotation.take_if(|_| may_advance) else {
-                    return conflict("the rotation cannot go on yet".into());
+                    return Refusal::conflict("the rotation cannot go on yet");
                 };
                 match rotation.stage.next() {
                     Some(stage) => {

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use super::admin::conflict;
 use crate::ledger::{Effects, Ledger, NodeState, Violation};
 use crate::model::{
     Agent, Ending, EventKind, GpuUuid, Lease, Node, NodeName, OnLost, Part, Refusal, RefusalKind, Resources,
@@ -46,15 +45,17 @@ impl Ledger {
             return Ok(());
         };
         if session.agent.id == agent.id && session.agent.run > agent.run {
-            return conflict(format!("a newer agent with a copy of this one's directory runs node {name}"));
+            return Refusal::conflict(format!(
+                "a newer agent with a copy of this one's directory runs node {name}"
+            ));
         }
         if session.agent.id != agent.id && !session.is_silent {
-            return conflict(format!(
+            return Refusal::conflict(format!(
                 "node {name} has another agent; stop that one, or choose another --name"
             ));
         }
         if session.agent.id != agent.id && self.at_work(state).next().is_some() {
-            return conflict(format!(
+            return Refusal::conflict(format!(
                 "node {name} has jobs from an agent with another directory; if they have stopped, run \
                  `gpulease node remove {name}`"
             ));
@@ -76,7 +77,7 @@ impl Ledger {
             let slice = slice.filter(|it| it.satisfies(node, &lease.request.shape));
             slice.iter().for_each(|slice| room.take(node, slice));
             if slice.is_none() || room.is_overdrawn() {
-                return conflict(format!("its hardware has changed under lease {}", lease.id));
+                return Refusal::conflict(format!("its hardware has changed under lease {}", lease.id));
             }
         }
         Ok(())
@@ -176,7 +177,7 @@ impl Ledger {
         let state = self.node(name).ok_or_else(|| Refusal::no_such_node(name))?;
         if state.session.as_ref().is_some_and(|session| !session.is_silent) {
             let advice = "stop the agent, and wait until `gpulease nodes` shows the node as silent";
-            return Ok(conflict(format!("the agent of node {name} is in touch; {advice}"))?);
+            return Ok(Refusal::conflict(format!("the agent of node {name} is in touch; {advice}"))?);
         }
         // The part that is over of a job on several nodes is still charged here.
         let stays = |lease: &&Arc<Lease>| {
@@ -188,7 +189,7 @@ impl Ledger {
         };
         let is_pending = match self.holders(state).find(stays) {
             Some(lease) if self.holders(state).any(|it| it.job.is_none()) => {
-                return Ok(conflict(format!(
+                return Ok(Refusal::conflict(format!(
                     "node {name} has leases, such as {}; release them first",
                     lease.id
                 ))?);

@@ -5,7 +5,6 @@
 
 use imbl::OrdSet;
 
-use super::admin::conflict;
 use crate::ledger::Ledger;
 use crate::model::{
     Credential, Refusal, RefusalKind, SecretHash, SignIn, SignInStage, Span, UserName, limits,
@@ -98,7 +97,7 @@ impl Ledger {
             ));
         };
         if self.credentials.contains_key(&hash) {
-            return conflict("this secret has been used before; generate a new one".into());
+            return Refusal::conflict("this secret has been used before; generate a new one");
         }
         let expires = now.saturating_add(life.as_millis()).min(token.expires_unix_ms.unwrap_or(u64::MAX));
         let new = Credential {

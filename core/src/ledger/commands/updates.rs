@@ -32,7 +32,7 @@ fn set_throttle(job: &mut Job, throttle: Option<u32>, last: &mut Option<Shared<J
 /// Whether resources that were set aside for `before` are still rightly so for `after`.
 fn keeps_claim(before: &Lease, after: &Lease) -> bool {
     let (old, new) = (&before.request, &after.request);
-    let is_longer = old.time_limit.is_some_and(|old| new.time_limit.is_none_or(|new| new > old));
+    let is_longer = new.is_longer_than(old);
     let is_lower =
         new.priority < old.priority || new.nice > old.nice || new.is_unprivileged > old.is_unprivileged;
     // A firm claim may lie within another job's backfill reservation, on the strength of its time limit.

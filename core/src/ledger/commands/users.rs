@@ -1,6 +1,5 @@
 //! Shuts a user out, and lets them in again. The scheduler ends the work of a disabled user.
 
-use super::admin::conflict;
 use crate::ledger::{Effects, Ledger};
 use crate::model::{Credential, Disabled, Refusal, RefusalKind, Role, UserName, limits};
 
@@ -36,7 +35,7 @@ impl Ledger {
         let is_lasting_admin =
             |token: &Credential| token.caller.role == Role::Admin && token.is_valid(u64::MAX);
         if !self.credentials().any(|token| token.caller.user != *user && is_lasting_admin(token)) {
-            return conflict(format!(
+            return Refusal::conflict(format!(
                 "{user} is the last admin whose token never expires; make another admin first"
             ));
         }

@@ -129,6 +129,13 @@ pub struct RequestKey {
     pub fingerprint: u64,
 }
 
+impl Request {
+    /// Whether it may run for longer than `earlier` may.
+    pub fn is_longer_than(&self, earlier: &Request) -> bool {
+        earlier.time_limit.is_some_and(|old| self.time_limit.is_none_or(|new| new > old))
+    }
+}
+
 impl Shape {
     /// Whether the nodes that the request names or excludes leave it this one.
     pub fn allows(&self, node: &NodeName) -> bool {

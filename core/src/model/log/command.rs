@@ -111,7 +111,7 @@ pub enum Command {
     #[n(8)]
     PutNodes(#[n(0)] Vec<Node>),
     #[n(9)]
-    SetPolicy(#[n(0)] Policy),
+    SetPolicy(#[n(0)] Box<Policy>),
     #[n(10)]
     AddCredential {
         #[n(0)]

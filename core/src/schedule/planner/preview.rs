@@ -16,7 +16,7 @@ const MOST_STEPS: usize = 256;
 pub fn preview(ledger: Ledger, policy: Policy, calendar: Calendar, unix_ms: u64) -> Vec<Victim> {
     let (before, mut planner) = (ledger.clone(), Standby::new(calendar).take_over(ledger));
     let horizon = before.now() + policy.sharing.min_run;
-    planner.batch(Span(0), unix_ms, |planner| _ = planner.decide(Command::SetPolicy(policy)));
+    planner.batch(Span(0), unix_ms, |planner| _ = planner.decide(Command::SetPolicy(Box::new(policy))));
     let victim = |ledger: &Ledger, lease: &Lease, cause, after| {
         let queue = ledger.rules().queue_node_of(lease).name.clone();
         (lease.id, Victim { lease: lease.id, user: lease.user.clone(), queue, cause, after })
