@@ -15,6 +15,10 @@ use crate::schedule::{Planner, view};
 pub const JOBS_PER_CALL: usize = 4;
 
 #[derive(Clone, Debug)]
+#[expect(
+    clippy::large_enum_variant,
+    reason = "the largest is the most frequent, and a box would cost it an allocation"
+)]
 pub enum Call {
     Acquire(Ask),
     Submit(Box<JobAsk>),
