@@ -74,7 +74,7 @@ fn a_guarantee_and_two_priorities_do_not_displace_each_other_for_ever() {
 
 #[test]
 fn the_first_in_line_takes_room_that_an_equal_behind_it_has_gathered() {
-    let mut cluster = Cluster::new(2, "4xT4", "");
+    let mut cluster = Cluster::new(2, "4xT4", "favor_short = false");
     let holders = [3.0, 3.0].map(|gpus| cluster.acquire("default", gpus, 1));
     let [first, second] = [3.0, 4.0].map(|gpus| cluster.acquire("default", gpus, 0));
     cluster.acquire("default", 1.0, 0);
