@@ -131,6 +131,8 @@ pub fn proposals() -> Vec<Vec<u8>> {
         vec![submit(job()), heartbeat(&[(4, Some(1))]), Call::Cancel(Target { id: 7, with_array: true })],
         vec![set_policy(SHARING), acquire(3, 0)],
         vec![
+            // In order of age, the last request passes the one before it, which then starts to gather.
+            set_policy("favor_short = false"),
             Call::ImportNodes { nodes: larger, dry_run: false },
             acquire(4, 0),
             acquire(5, 0),
