@@ -1,6 +1,7 @@
 //! One running member of the Raft group.
 
 use std::collections::BTreeMap;
+use std::convert::Infallible;
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -9,6 +10,7 @@ use std::time::Duration;
 use openraft::async_runtime::WatchReceiver;
 use openraft::{BasicNode, Config, Instant, LinearizerOption, RaftMetrics, SnapshotPolicy};
 use tokio::sync::{Mutex, Notify, watch};
+use tokio::time::MissedTickBehavior;
 
 use super::checkpoints::Checkpoints;
 use super::digests::Digests;
@@ -25,8 +27,11 @@ use crate::model::planted::Bug;
 
 /// How long a quorum has to confirm a leader, in heartbeats.
 const CONFIRM_BEATS: u32 = 12;
+/// The longest round trip between coordinators, in heartbeats. The answer to a heartbeat or a ballot counts for so long.
+const ROUND_TRIP_BEATS: u32 = 5;
 /// For so many heartbeats after a quorum has answered a leader, openraft takes its writes and refuses votes for others.
-const LEASE_BEATS: u32 = 5;
+/// A follower has one heartbeat at a time to answer, so the latest one answered may have been sent two round trips ago.
+const LEASE_BEATS: u32 = 2 * ROUND_TRIP_BEATS;
 const SNAPSHOT_TIMEOUT_MS: u64 = 600_000;
 /// Entries kept behind a snapshot, so that a follower that is a moment behind does not need it.
 const KEPT_ENTRIES: u64 = 256;
@@ -58,11 +63,14 @@ pub struct Member {
 }
 
 fn raft_config(Tuning { heartbeat_ms, snapshot_entries, .. }: Tuning, may_stand: bool) -> io::Result<Config> {
+    let round_trip_ms = u64::from(ROUND_TRIP_BEATS) * heartbeat_ms;
     let config = Config {
-        heartbeat_interval: heartbeat_ms,
+        // openraft waits one interval for a heartbeat's answer. So this is only that time, and `beat` sets the pace.
+        heartbeat_interval: round_trip_ms,
+        enable_heartbeat: false,
         // A follower waits out the leader's lease, which is the maximum, and then one random timeout.
         // `failover` mostly holds the election sooner.
-        election_timeout_min: 3 * heartbeat_ms,
+        election_timeout_min: round_trip_ms + 1,
         election_timeout_max: u64::from(LEASE_BEATS) * heartbeat_ms,
         enable_elect: may_stand,
         enable_pre_vote: Some(true),
@@ -157,6 +165,16 @@ impl Member {
             never = self.checkpoints.keep_hashing(&self.replica) => match never {},
             never = self.keep_scrubbing(self.scrub_within) => match never {},
             never = upkeep => never,
+        }
+    }
+
+    /// Sends the heartbeats whenever this member leads. To be run on Raft's threads.
+    pub async fn beat(self: Arc<Member>) -> Infallible {
+        let mut beats = tokio::time::interval(self.heartbeat);
+        beats.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        loop {
+            beats.tick().await;
+            let _stopped = self.raft.trigger().heartbeat().await;
         }
     }
 

@@ -255,6 +255,7 @@ impl Started {
             Err(error) = coordinator.follow_formats() => error.to_string(),
             never = tasks::certificate::keep(&coordinator, self.hangups) => match never {},
             _ = tokio::spawn(listener::accept(coordinator.clone(), self.listener, secured, rafts, plain, self.threads.handle.clone())) => "listening ended".into(),
+            _ = self.threads.handle.spawn(member.clone().beat()) => "sending heartbeats ended".into(),
             _ = self.threads.handle.spawn(member.clone().replace_lost_leaders()) => "watching the leader ended".into(),
             _ = tokio::spawn(self.driver.run()) => "the leader's loop has stopped".into(),
             ended = tokio::spawn(router.serve_with_incoming(ReceiverStream::new(connections))) => {

@@ -40,11 +40,6 @@ impl Stage {
                 killed_leader,
             });
             hold_ms = done.hold_ms;
-            // The fault on top may wait for the cluster to serve, which is certain only while a round trip is
-            // shorter than a heartbeat.
-            if fault == Fault::Delay && backdrop == Some(fault) {
-                self.cluster.network.change(|_, _, link| link.delay /= 4);
-            }
         }
         pause(rng.u64(hold_ms)).await;
         let healed = self.recorder.now();

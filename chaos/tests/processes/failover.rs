@@ -1,5 +1,7 @@
 //! The followers replace a lost leader early, and only when a quorum of them has lost it.
 
+use std::time::Duration;
+
 use anyhow::{Result, ensure};
 use gpulease::config::Tuning;
 use gpulease_chaos::history::{MemberId, SECOND, Want};
@@ -87,6 +89,27 @@ async fn one_bad_link_deposes_no_leader_and_a_leader_that_all_have_lost_is_repla
             wait::until(&format!("an early election after a {loss}"), has_stood).await?;
         }
         stage.recover().await?;
+        release(stage, &lease).await
+    })
+    .await
+}
+
+#[tokio::test]
+async fn a_new_leader_serves_over_links_whose_round_trip_takes_three_heartbeats() -> Result<()> {
+    let tuning = Tuning::default();
+    judged_with(tuning, async |stage| {
+        let (leader, followers) = await_replication(stage).await?;
+        let delay = Duration::from_millis(3 * tuning.heartbeat_ms / 2);
+        let is_between_members =
+            |from, to| [from, to].iter().all(|id| *id == leader || followers.contains(id));
+        stage.cluster.network.change(|from, to, link| {
+            link.delay = if is_between_members(from, to) { delay } else { Duration::ZERO };
+        });
+        stage.cluster.kill(&[leader])?;
+        stage.admin.write().await?;
+        // With nothing to replicate, only the answers to heartbeats keep the leader's lease.
+        wait::pause(15 * tuning.heartbeat_ms).await;
+        let lease = grant(stage, "far", Want::one_gpu(0, 600 * SECOND)).await?;
         release(stage, &lease).await
     })
     .await

@@ -29,9 +29,9 @@ use crate::raft::{Lane, Peers, Snapshot, Types, Vote, convert, pb};
 
 const CHUNK_BYTES: usize = 1 << 20;
 /// openraft leaves it to the network to end a stream that makes no progress, and gives `soft_ttl` as the measure.
-/// That is three quarters of a heartbeat, 30 ms by default, and a sync on a busy disk takes longer. So a
+/// That is three quarters of the longest round trip, 150 ms by default, and a sync on a busy disk can take longer. So a
 /// follower has this many of them for an answer.
-const SOFT_TTLS_PER_ANSWER: u32 = 32;
+const SOFT_TTLS_PER_ANSWER: u32 = 8;
 /// The time doubles with each stall in a row, so that a slow follower still catches up. It stops at this.
 const LONGEST_STALL: Duration = Duration::from_secs(10);
 /// News of a commit waits this long for the next entries, so that a follower is woken once for both.
@@ -223,7 +223,7 @@ mod tests {
     use super::*;
 
     /// With this, a follower has 64 ms for an answer at first.
-    const SOFT_TTL: Duration = Duration::from_millis(2);
+    const SOFT_TTL: Duration = Duration::from_millis(8);
 
     /// Sends one request after `idle`, which is answered after `delay`. Returns whether the answer was awaited.
     async fn is_awaited(idle: u64, delay: u64, stalls: &Arc<AtomicU32>) -> bool {
