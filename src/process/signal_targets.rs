@@ -25,6 +25,8 @@ pub struct SignalTargets {
     pub first: BTreeSet<Pid>,
     /// The rest get it once these have gone. If there are none, there is no rest.
     savers: Vec<Pid>,
+    /// Those that were there at the notice, and did not get it.
+    spared: BTreeSet<Pid>,
     signal: i32,
     due: Time,
 }
@@ -56,9 +58,10 @@ impl SignalTargets {
         let listens = |pid: Pid| handles(pid) || tree::blocks(pid, signal);
         let is_first =
             |&pid: &Pid| savers.is_empty() || is_wrapper(pid) || (listens(pid) && !workers.contains(&pid));
-        let first = all.difference(&launchers).copied().filter(is_first).collect();
+        let first: BTreeSet<_> = all.difference(&launchers).copied().filter(is_first).collect();
         savers.retain(|pid| !launchers.contains(pid));
-        SignalTargets { first, savers, signal, due: now() + FLUSH }
+        let spared = all - &first;
+        SignalTargets { first, savers, spared, signal, due: now() + FLUSH }
     }
 
     /// Signals the first. Returns itself if others are left for [`SignalTargets::tell_the_rest`].
@@ -75,7 +78,15 @@ impl SignalTargets {
         if now() < self.due {
             return Some(self);
         }
-        all(&Tree::read()).difference(&self.first).for_each(|&pid| tree::signal(pid, self.signal));
+        let tree = Tree::read();
+        all(&tree).difference(&self.told(&tree)).for_each(|&pid| tree::signal(pid, self.signal));
         None
+    }
+
+    /// Those that have had the signal, and what they have started since, such as a script's `cp` of the checkpoint.
+    fn told(&self, tree: &Tree) -> BTreeSet<Pid> {
+        let is_new = |pid: &Pid| !self.first.contains(pid) && !self.spared.contains(pid);
+        let started = self.first.iter().flat_map(|&pid| tree.children(pid)).copied().filter(is_new);
+        started.flat_map(|pid| tree.below(pid).into_iter().chain([pid])).chain(self.first.clone()).collect()
     }
 }

@@ -77,6 +77,10 @@ impl Tree {
         Some(Tree(tree))
     }
 
+    pub fn children(&self, pid: Pid) -> &[Pid] {
+        self.0.get(&pid).map_or(&[], Vec::as_slice)
+    }
+
     pub fn has_children(&self, pid: Pid) -> bool {
         self.0.contains_key(&pid)
     }

@@ -68,6 +68,18 @@ print("saved with", os.waitpid(worker, os.WNOHANG), helper.poll(), flush=True)
 }
 
 #[test]
+fn what_a_script_starts_after_its_trainer_has_saved_gets_no_signal() {
+    let cluster = Cluster::single("1xT4");
+    // `timeout` is a program that handles the signal and is no shell.
+    let script = "trap : TERM; timeout 1000 sh -c 'touch up; exec sleep 1000'; sleep 1 && touch copied";
+    let id = cluster.submit("--grace 10m", script);
+    until("it is up", || cluster.file("up").exists());
+    cluster.run(&format!("cancel {id}")).exits(0);
+    cluster.await_status(id, "ended");
+    assert!(cluster.file("copied").exists());
+}
+
+#[test]
 fn a_victim_that_exits_is_requeued_ahead_of_younger_jobs_whatever_its_code() {
     let cluster = Cluster::single("1xT4");
     let victim = "echo victim $GPULEASE_ATTEMPT >> order; [ $GPULEASE_ATTEMPT = 2 ] && exit 0
