@@ -158,12 +158,14 @@ fn no_job_starts_without_its_daemon_and_a_crash_leaves_none_behind() {
     let agent = node.agent();
     cluster.submit("--gpus 0.5", "touch ran");
     until("the daemon has started", || node.history() == ["start"]);
+    let daemon = pid_in(&node.pipes().join("nvidia-cuda-mps-control.pid"));
     drop(agent);
     cluster.run("cancel 2").exits(0);
     node.driver.unset("mps-hang");
     let _agent = node.agent();
     cluster.sh("run", "test ! -e gpu0.exclusive && test ! -e ran").run().exits(0);
-    assert_eq!(node.history(), ["start", "quit"]);
+    // The dead agent's last command may keep the daemon from hearing `quit`. Then the daemon is killed.
+    assert!(!is_alive(daemon) && !node.history()[1..].contains(&"start".into()));
 }
 
 #[test]
