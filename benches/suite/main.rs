@@ -11,6 +11,7 @@ mod hyperqueue;
 mod jobs;
 mod leases;
 mod loss;
+mod more_agents;
 mod openb;
 mod overload;
 mod plot;
@@ -68,7 +69,7 @@ struct Args {
     #[arg(long, default_value_t = 12_500, value_parser = clap::value_parser!(u32).range(100..=20_000))]
     agents: u32,
     /// How many of them share a TLS connection
-    #[arg(long, default_value_t = 64, value_parser = clap::value_parser!(u32).range(1..=1_000))]
+    #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=1_000))]
     agents_per_connection: u32,
     /// The calls in `soak`
     #[arg(long, default_value_t = 10_000_000, value_parser = clap::value_parser!(u64).range(1_000_000..))]
@@ -79,6 +80,9 @@ struct Args {
     /// Where the plots go
     #[arg(long, default_value = concat!(env!("CARGO_TARGET_TMPDIR"), "/plots"))]
     plots: PathBuf,
+    /// Only be a further process of `scale`, for the cluster with this config
+    #[arg(long, hide = true)]
+    more_agents_for: Option<PathBuf>,
     /// Passed by cargo
     #[arg(long, hide = true)]
     bench: bool,
@@ -103,6 +107,9 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 async fn main() -> Result<()> {
     let args = Args::parse();
     gpulease::config::files::allow_many();
+    if let Some(config) = &args.more_agents_for {
+        return more_agents::serve(&args, config).await;
+    }
     println!("{} cores; plots go to {}", std::thread::available_parallelism()?, args.plots.display());
     for part in if args.parts.is_empty() { Part::value_variants() } else { &args.parts } {
         println!("\n## {part:?}\n");

@@ -5,11 +5,13 @@ use std::time::{Duration, Instant};
 use gpulease::api::Request;
 use gpulease::bench::{Figures, Fleet};
 use gpulease::{Client, ClientConfig};
+use nix::sys::resource::{Resource, getrlimit};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use tokio::time::sleep;
 
 use crate::cluster::Cluster;
+use crate::more_agents::MoreAgents;
 use crate::process::cpu_seconds;
 use crate::spread::Spread;
 use crate::{Args, Result, aside, plot};
@@ -23,6 +25,8 @@ const ROUND: Duration = Duration::from_secs(30);
 const CALM: Duration = Duration::from_secs(10);
 /// Longer than an agent's TTL.
 const AFTERMATH: Duration = Duration::from_secs(25);
+/// Those of a load process that are not for agents.
+const OTHER_DESCRIPTORS: u64 = 200;
 
 /// For each round.
 #[derive(Default)]
@@ -85,22 +89,40 @@ async fn snapshots(cluster: &Cluster, fleet: &mut Fleet, since: std::time::Syste
     Ok(size)
 }
 
-async fn measure(args: &Args, agents: usize, is_whole: bool) -> Result<[Costs; 2]> {
-    let cluster = Cluster::for_leases(1).await?;
-    let connect = |_| Ok(Client::new(&cluster.config)?);
+/// Agents with a job on every GPU, and more that wait.
+pub async fn full_fleet(args: &Args, config: &ClientConfig, agents: usize) -> Result<Fleet> {
+    let connect = |_| Ok(Client::for_agent(config)?);
     let connections = (0..agents.div_ceil(args.agents_per_connection as usize)).map(connect);
     let connections = connections.collect::<Result<Vec<_>>>()?;
-    let (leader, term) = (cluster.coordinator(cluster.settled().await?)?, cluster.term().await?);
-    let (mut fleet, started) = (Fleet::new(&cluster.client.with_timeout(ROUND), None).await?, Instant::now());
+    let mut fleet = Fleet::new(&Client::new(config)?.with_timeout(ROUND), None).await?;
+    let started = Instant::now();
     fleet.join(agents, &connections).await?;
     let (joined, gpus) = (started.elapsed().as_secs_f64(), fleet.gpus());
     fleet.fill(gpus * JOBS_PER_GPU).await?;
-    let (filled, full) = (started.elapsed().as_secs_f64() - joined, std::time::SystemTime::now());
     println!(
-        "{agents} agents on {} connections joined in {joined:.1} s; {gpus} jobs ran and {} waited {filled:.1} s later",
+        "{agents} agents on {} connections joined in {joined:.1} s; {gpus} jobs ran and {} waited {:.1} s later",
         connections.len(),
-        gpus * JOBS_PER_GPU
+        gpus * JOBS_PER_GPU,
+        started.elapsed().as_secs_f64() - joined
     );
+    Ok(fleet)
+}
+
+/// In time, a client has a connection to each of the three coordinators.
+fn processes_for(args: &Args, agents: usize) -> Result<usize> {
+    let descriptors = getrlimit(Resource::RLIMIT_NOFILE)?.0.saturating_sub(OTHER_DESCRIPTORS).max(1);
+    Ok((3 * agents.div_ceil(args.agents_per_connection as usize)).div_ceil(descriptors as usize))
+}
+
+async fn measure(args: &Args, agents: usize, is_whole: bool) -> Result<[Costs; 2]> {
+    let cluster = Cluster::for_leases(1).await?;
+    let (leader, term) = (cluster.coordinator(cluster.settled().await?)?, cluster.term().await?);
+    let (processes, mut others) = (processes_for(args, agents)?, Vec::new());
+    for _ in 1..processes {
+        others.push(MoreAgents::start(args, &cluster.path("client.toml"), agents / processes).await?);
+    }
+    let mut fleet = full_fleet(args, &cluster.config, agents - others.len() * (agents / processes)).await?;
+    let (gpus, full) = (fleet.gpus(), std::time::SystemTime::now());
     let before = cpu_seconds(leader)?;
     sleep(CALM).await;
     let calm = (cpu_seconds(leader)? - before) / CALM.as_secs_f64();
@@ -139,7 +161,11 @@ async fn measure(args: &Args, agents: usize, is_whole: bool) -> Result<[Costs; 2
     } else {
         println!("Elections: {}; peak resident {:.0} MiB", cluster.term().await? - term, cluster.peak_mib()?);
     }
-    println!("Sessions lost: {}\n", fleet.lost_sessions());
+    let mut lost = fleet.lost_sessions();
+    for other in others {
+        lost += other.lost_sessions().await?;
+    }
+    println!("Sessions lost: {lost}\n");
     drop(fleet);
     cluster.stop().await.map(|()| [grants, preemptions])
 }
