@@ -65,7 +65,7 @@ pub async fn run(
     let home = Home::open(dir, &Trust::new(&config.ca), &settings.name, settings.kept_logs_size.0 << 20)?;
     let cluster = home.cluster.clone();
     let (news_sender, mut inbox) = NewsSender::open();
-    let client = Client::new(config)?.with_timeout(CALL_TIMEOUT);
+    let client = Client::for_agent(config)?.with_timeout(CALL_TIMEOUT);
     let mut state = State::new(settings, home, &cluster, client.clone(), news_sender)?;
     let due = Instant::now() + FIRST_LOOK;
     ready();

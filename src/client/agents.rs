@@ -4,8 +4,12 @@ use std::time::Duration;
 
 use super::retry::{Kind, rpc};
 use super::{Client, Result};
+use crate::config::ClientConfig;
 use crate::model::{Span, Time};
 use crate::wire::api::{self, agents_client::AgentsClient};
+
+/// Longer than the usual time between reports, so that a fleet sends no pings while its reports are answered.
+const KEEPALIVE: Duration = Duration::from_secs(6);
 
 /// What the cluster's last answer has asked of an agent, so that a large fleet does not flood it.
 #[derive(Clone, Copy, Default)]
@@ -35,6 +39,11 @@ impl Pace {
 pub(crate) type ConfigVersion = (u64, Vec<String>);
 
 impl Client {
+    #[doc(hidden)]
+    pub fn for_agent(config: &ClientConfig) -> Result<Client> {
+        Client::with_keepalive(config, KEEPALIVE)
+    }
+
     pub(crate) fn config_version(&self) -> ConfigVersion {
         let endpoints = &self.shared.endpoints;
         (endpoints.trust().revision(), endpoints.list().iter().map(|link| link.address.clone()).collect())
@@ -50,7 +59,7 @@ impl Client {
             launch.submitted_unix_ms,
         );
         let (_, addresses) = self.config_version();
-        let config = crate::config::ClientConfig::new(addresses, token, endpoints.trust().text().into());
+        let config = ClientConfig::new(addresses, token, endpoints.trust().text().into());
         toml::to_string(&config).expect("it has only text")
     }
 

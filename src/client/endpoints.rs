@@ -3,6 +3,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
 
 use super::link::Link;
 use super::{Error, Result};
@@ -14,6 +15,7 @@ pub(super) type List = Arc<[Arc<Link>]>;
 
 pub(super) struct Endpoints {
     config: ClientConfig,
+    keepalive: Duration,
     known: Mutex<Known>,
     /// Of the latest restore that it has met.
     generation: AtomicU64,
@@ -28,21 +30,23 @@ struct Known {
     trust: Trust,
 }
 
-fn connect(address: &str, ca: &str) -> Result<Arc<Link>> {
+fn connect(address: &str, ca: &str, keepalive: Duration) -> Result<Arc<Link>> {
     let endpoint = tls::user_endpoint(address, ca).map_err(|error| Error::Config(root_cause(&error)))?;
+    let endpoint = endpoint.http2_keep_alive_interval(keepalive).keep_alive_timeout(keepalive);
     Ok(Link::new(address, endpoint.connect_lazy()))
 }
 
 impl Endpoints {
-    pub fn new(config: &ClientConfig) -> Result<Endpoints> {
+    pub fn new(config: &ClientConfig, keepalive: Duration) -> Result<Endpoints> {
         let trust = config.trust();
         let list = config
             .endpoints
             .iter()
-            .map(|address| connect(address, trust.text()))
+            .map(|address| connect(address, trust.text(), keepalive))
             .collect::<Result<List>>()?;
         let endpoints = Endpoints {
             config: config.clone(),
+            keepalive,
             ca_revision: trust.revision().into(),
             known: Mutex::new(Known { list, members: String::new(), trust }),
             generation: 0.into(),
@@ -121,7 +125,7 @@ impl Endpoints {
             return;
         }
         if !trust.has_same_cas(&known.trust) {
-            let links = known.list.iter().map(|link| connect(&link.address, trust.text()));
+            let links = known.list.iter().map(|link| connect(&link.address, trust.text(), self.keepalive));
             let Ok(list) = links.collect() else { return };
             known.list = list;
         }
@@ -150,7 +154,7 @@ impl Endpoints {
             {
                 if list.iter().all(|link| link.address != address) {
                     let open = known.list.iter().find(|link| link.address == address).cloned();
-                    list.extend(open.or_else(|| connect(address, known.trust.text()).ok()));
+                    list.extend(open.or_else(|| connect(address, known.trust.text(), self.keepalive).ok()));
                 }
             }
             (known.list, known.members) = (list.into(), members.into());

@@ -2,6 +2,7 @@
 
 mod admin;
 mod agents;
+mod bundles;
 mod clock;
 mod cluster;
 mod endpoints;
@@ -38,7 +39,7 @@ pub(crate) use streams::Connection as StreamConnection;
 pub use streams::JobStream;
 pub use watch::Watch;
 
-use crate::config::ClientConfig;
+use crate::config::{ClientConfig, tls};
 use endpoints::Endpoints;
 use receipts::Receipts;
 
@@ -72,13 +73,22 @@ struct Shared {
 impl Client {
     /// Connects on first use. Must be called within a Tokio runtime.
     pub fn new(config: &ClientConfig) -> Result<Client> {
+        Client::with_keepalive(config, tls::KEEPALIVE)
+    }
+
+    /// A connection that has been silent for `keepalive` is pinged, and has as long again to answer.
+    fn with_keepalive(config: &ClientConfig, keepalive: Duration) -> Result<Client> {
         config.check().map_err(Error::Config)?;
         let mut authorization: AsciiMetadataValue =
             format!("Bearer {}", config.token).parse().expect("checked to be printable");
         authorization.set_sensitive(true);
         let receipts = Receipts::new(config.receipt_file.clone());
-        let shared =
-            Shared { endpoints: Endpoints::new(config)?, receipts, current: 0.into(), authorization };
+        let shared = Shared {
+            endpoints: Endpoints::new(config, keepalive)?,
+            receipts,
+            current: 0.into(),
+            authorization,
+        };
         let (stagger, least_patience) = Default::default();
         Ok(Client { shared: Arc::new(shared), timeout: DEFAULT_TIMEOUT, stagger, least_patience })
     }

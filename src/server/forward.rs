@@ -88,23 +88,10 @@ impl<S: Local> Service<Request<Body>> for Forward<S> {
         };
         let coordinator = self.coordinator.clone();
         let with_news = move |mut response: Response<Body>| {
-            add_news(&coordinator, ca_revision, response.headers_mut());
+            coordinator.add_news(ca_revision, response.headers_mut());
             response
         };
         answering.map_ok(with_news).boxed()
-    }
-}
-
-/// Tells the caller of the members, and of CAs later than `ca_revision`. What the leader has told is newer, and stays.
-fn add_news(coordinator: &Coordinator, ca_revision: Option<u64>, headers: &mut HeaderMap) {
-    if let Some(members) = coordinator.members.borrow().clone() {
-        headers.entry(MEMBERS_HEADER).or_insert(members);
-    }
-    let trust = &coordinator.keys.borrow().trust;
-    if ca_revision.is_some_and(|known| known < trust.revision())
-        && let Ok(cas) = HeaderValue::from_str(&trust.to_header())
-    {
-        headers.entry(CA_HEADER).or_insert(cas);
     }
 }
 
@@ -119,6 +106,42 @@ pub(super) fn count_answer(code: Code) {
 }
 
 impl Coordinator {
+    /// The result is the call's turn among its user's heavy calls, if it is one.
+    pub(super) async fn check_call(
+        &self,
+        path: &str,
+        headers: &HeaderMap,
+        rule: (Needs, Load),
+    ) -> tonic::Result<Option<OwnedSemaphorePermit>> {
+        self.check_receipt(headers).await?;
+        let turn = self.admit(path, headers, rule).await?;
+        self.check_halt(path)?;
+        Ok(turn)
+    }
+
+    /// Tells the caller how far the ledger has come.
+    pub(super) fn add_position(&self, headers: &mut HeaderMap) {
+        if let generation @ 1.. = self.generation() {
+            headers.insert(GENERATION_HEADER, generation.into());
+        }
+        if let Some(receipt) = self.receipt() {
+            headers.insert(RECEIPT_HEADER, receipt);
+        }
+    }
+
+    /// Tells the caller of the members, and of CAs later than `ca_revision`. What the leader has told is newer, and stays.
+    pub(super) fn add_news(&self, ca_revision: Option<u64>, headers: &mut HeaderMap) {
+        if let Some(members) = self.members.borrow().clone() {
+            headers.entry(MEMBERS_HEADER).or_insert(members);
+        }
+        let trust = &self.keys.borrow().trust;
+        if ca_revision.is_some_and(|known| known < trust.revision())
+            && let Ok(cas) = HeaderValue::from_str(&trust.to_header())
+        {
+            headers.entry(CA_HEADER).or_insert(cas);
+        }
+    }
+
     /// Empty if this coordinator leads. Waits a moment for a leader whose address is not `except`.
     pub(super) async fn leaders_address(&self, except: &str) -> tonic::Result<String> {
         let address_of = |route: Route| match route {
@@ -140,25 +163,13 @@ impl<S: Local> Forward<S> {
         Forward { coordinator: coordinator.clone(), local }
     }
 
-    /// The result is the call's turn among its user's heavy calls, if it is one.
-    async fn let_in(
-        &self,
-        path: &str,
-        headers: &HeaderMap,
-        rule: (Needs, Load),
-    ) -> tonic::Result<Option<OwnedSemaphorePermit>> {
-        self.coordinator.check_receipt(headers).await?;
-        let turn = self.coordinator.admit(path, headers, rule).await?;
-        self.coordinator.check_halt(path)?;
-        Ok(turn)
-    }
-
     async fn answer(mut self, request: Request<Body>) -> Response<Body> {
         let (path, started) = (request.uri().path(), Instant::now());
         let Some(rule) = rules::of(path) else { return Status::unimplemented("").into_http() };
-        let method = path.rsplit('/').next().filter(|_| !matches!(rule.1, Load::Waiting | Load::Probe));
+        let is_timed_here = !matches!(rule.1, Load::Waiting | Load::Probe | Load::Bundle);
+        let method = path.rsplit('/').next().filter(|_| is_timed_here);
         let timing = method.map(|method| METRICS.calls.with_label_values(&[method]));
-        let Ok(mut response) = match self.let_in(path, request.headers(), rule).await {
+        let Ok(mut response) = match self.coordinator.check_call(path, request.headers(), rule).await {
             Ok(_turn) => self.local.call(request).await,
             Err(status) => Ok(status.into_http()),
         };
@@ -169,12 +180,7 @@ impl<S: Local> Forward<S> {
         if (rule.1, code) != (Load::Bundle, Code::Ok) {
             count_answer(code);
         }
-        if let generation @ 1.. = self.coordinator.generation() {
-            response.headers_mut().insert(GENERATION_HEADER, generation.into());
-        }
-        if let Some(receipt) = self.coordinator.receipt() {
-            response.headers_mut().insert(RECEIPT_HEADER, receipt);
-        }
+        self.coordinator.add_position(response.headers_mut());
         response
     }
 

@@ -14,18 +14,6 @@ use crate::model::{Refusal, RefusalKind};
 const EFFECT_HEADER: &str = "gpulease-effect";
 /// In milliseconds. gRPC's own retries obey it too.
 const RETRY_HEADER: &str = "grpc-retry-pushback-ms";
-/// The leader's address, on a response that a follower passed on.
-pub const LEADER_HEADER: &str = "gpulease-leader";
-/// The addresses of those that vote, joined by commas, once they are no longer the first ones.
-pub const MEMBERS_HEADER: &str = "gpulease-members";
-/// When the latest restore was made that the sender knows of, in Unix milliseconds.
-pub const GENERATION_HEADER: &str = "gpulease-generation";
-/// The latest batch that the sender knows the cluster to have applied, signed by the cluster.
-pub const RECEIPT_HEADER: &str = "gpulease-receipt";
-/// The revision of the CAs that the caller trusts, and has saved.
-pub const CA_REVISION_HEADER: &str = "gpulease-ca-revision";
-/// The text of `ca.pem` in base64, on the answer to a caller whose revision is an earlier one.
-pub const CA_HEADER: &str = "gpulease-ca";
 
 impl From<Refusal> for api::Refusal {
     fn from(refusal: Refusal) -> api::Refusal {

@@ -8,6 +8,7 @@ mod agents;
 mod changes;
 mod errors;
 mod fleet;
+mod headers;
 mod job_tokens;
 mod jobs;
 pub mod json;
@@ -32,11 +33,14 @@ pub use agents::{
 };
 pub use changes::{requeue_from, update_from};
 pub use errors::{
-    CA_HEADER, CA_REVISION_HEADER, GENERATION_HEADER, LEADER_HEADER, MEMBERS_HEADER, RECEIPT_HEADER,
     come_back_after, in_doubt, is_unapplied, never_connected, refusal_in, retry_after, root_cause,
     unavailable, unbundled,
 };
 pub use fleet::{hardware_from, identifier, labels_from, node_from, node_to};
+pub use headers::{
+    CA_HEADER, CA_REVISION_HEADER, GENERATION_HEADER, LEADER_HEADER, MEMBERS_HEADER, RECEIPT_HEADER,
+    headers_from, headers_to,
+};
 pub use job_tokens::{Bearer, JobToken};
 pub use jobs::recovery::spare_to;
 pub use jobs::{check_errand, check_mount, job_from, shell_quoted, used_to};

@@ -13,7 +13,7 @@ use prost::Message;
 use tonic::Code;
 
 use crate::api::channel;
-use crate::harness::{Cluster, PATIENCE};
+use crate::harness::{Cluster, PATIENCE, until};
 use crate::raw;
 
 async fn bundle(
@@ -85,6 +85,28 @@ async fn calls_made_at_one_moment_share_messages_and_each_gets_its_own_answer() 
     let metrics = raw::get(&config, 0, "/metrics", Some(&config.token)).1;
     assert!(metrics.contains("\"Bundle\""));
     assert!(metrics.contains("answers_total{result=\"refused\"} 236\n"), "{metrics}");
+}
+
+#[tokio::test]
+async fn an_open_stream_follows_the_lead_through_one_address_and_ends_with_its_token() {
+    let cluster = Cluster::new("--no-agent --simulate 8xT4");
+    let (mut config, leader) = (cluster.config(), cluster.leader());
+    let token = cluster.json("token create --user ada");
+    config.token = token["token"].as_str().unwrap().into();
+    (config.endpoints, config.memory) = (vec![config.endpoints[leader as usize - 1].clone()], None);
+    let client = gpulease::Client::new(&config).unwrap().with_timeout(PATIENCE);
+    let lease = client.submit(Request::default().with_ttl(PATIENCE * 10)).await.unwrap();
+    client.renew(lease.id, lease.token).await.unwrap();
+
+    until("the lead has moved", || cluster.run(&format!("cluster transfer {}", leader % 3 + 1)).code == 0);
+    client.renew(lease.id, lease.token).await.unwrap();
+
+    cluster.run(&format!("token revoke {}", token["id"].as_str().unwrap())).exits(0);
+    let refused = client.renew(lease.id, lease.token).await;
+    assert!(
+        matches!(&refused, Err(Error::Refused(it)) if it.kind == RefusalKind::Unauthenticated),
+        "{refused:?}"
+    );
 }
 
 #[test]

@@ -30,7 +30,7 @@ const TABLE: &str = "
     vuqoa      Broker/Explain Broker/ListQueues Broker/ListUsage Broker/ListHistory /metrics /metrics/gpus
     uqoa       Broker/Acquire Broker/AcquireMany Broker/Renew Broker/Release Broker/SubmitJob Broker/Cancel
     uqoa       Broker/Bundle Broker/Pause Broker/Resume Broker/Relay Broker/ForbidRestart
-    uqoa       Broker/OpenStream
+    uqoa       Broker/OpenStream Broker/StreamBundles
     uqoa       Broker/UpdateJob Broker/Requeue
     oa         Broker/RemoveNode Broker/SetGpuOffline Broker/DrainNode Broker/ClearVerdict Cluster/TransferLeader
     a          Broker/ImportNodes Broker/SetPolicy Broker/PreviewPolicy Broker/CreateToken Broker/ListTokens

@@ -250,6 +250,8 @@ pub const MESSAGE_BYTES: usize = 1 << 20;
 /// The same as JSON, in the HTTP API.
 pub const JSON_BYTES: usize = 4 << 20;
 pub const REQUESTS_PER_CALL: usize = 256;
+/// Bundles of one stream that are answered at a time. The next is read when one of them has its answers.
+pub const OPEN_BUNDLES: usize = 64;
 pub const NODES_PER_IMPORT: usize = 512;
 pub const GPUS_PER_IMPORT: usize = 2_048;
 pub const PAGE_ITEMS: usize = 1_000;

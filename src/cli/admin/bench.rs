@@ -53,7 +53,9 @@ pub async fn run(global: &Global, args: Args) -> Outcome {
     files::allow_many();
     let usual = CONNECTIONS.max(args.agents.unwrap_or(0).div_ceil(AGENTS_PER_CONNECTION));
     let (config, wanted) = (global.client_config()?, args.connections.unwrap_or(usual));
-    let connections = (0..wanted.min(args.agents.unwrap_or(args.clients))).map(|_| global.connect(&config));
+    let connect =
+        |_| if args.agents.is_some() { Ok(Client::for_agent(&config)?) } else { global.connect(&config) };
+    let connections = (0..wanted.min(args.agents.unwrap_or(args.clients))).map(connect);
     let connections: Arc<[Client]> = connections.collect::<Result<_, _>>()?;
     match args.agents {
         Some(agents) => jobs(global, &args, agents as usize, &connections).await,

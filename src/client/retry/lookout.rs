@@ -5,7 +5,7 @@
 //! are given up once one of the others names another leader.
 
 use std::future::pending;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use futures_util::StreamExt;
@@ -27,6 +27,19 @@ pub(in crate::client) struct Lookout {
     /// When the coordinator was last asked. It is locked by the call that does the asking.
     asked_at: Mutex<Option<Instant>>,
     replaced: Notify,
+    /// How long the latest answer took, in milliseconds.
+    latest_ms: AtomicU64,
+}
+
+impl Lookout {
+    pub(super) fn note_answer(&self, took: Duration) {
+        self.latest_ms.store(took.as_millis() as u64, Relaxed);
+    }
+
+    /// While a busy coordinator answers all calls late, so much silence is no reason to ask.
+    pub(super) fn usual_wait(&self) -> Duration {
+        Duration::from_millis(2 * self.latest_ms.load(Relaxed))
+    }
 }
 
 impl Client {

@@ -74,19 +74,19 @@ impl Client {
             let request = self.request(message.clone());
             let (sent, sent_at) = (clock::now(), Instant::now());
             let give_up = deadline.min(sent_at + patience + held_back);
-            let quiet = QUIET.max(patience / 10).max(self.least_patience);
+            let quiet = QUIET.max(patience / 10).max(self.least_patience).max(link.lookout.usual_wait());
+            // The other kinds are slow by nature, so their silence is no reason to ask.
+            let is_prompt = matches!(kind, Kind::Change | Kind::Read);
             let mut is_replaced = false;
             let ended = 'ended: {
                 let mut answer = pin!(rpc(link.clone(), request));
                 if let Ok(ended) = timeout_at(give_up.min(sent_at + quiet), &mut answer).await {
                     break 'ended Some(ended);
                 }
-                // The other kinds are slow by nature, so their silence is no reason to ask.
-                let quiet = matches!(kind, Kind::Change | Kind::Read).then_some(quiet);
                 tokio::select! {
                     biased;
                     ended = timeout_at(give_up, answer) => ended.ok(),
-                    () = Box::pin(self.await_replacement(link, quiet)) => {
+                    () = Box::pin(self.await_replacement(link, is_prompt.then_some(quiet))) => {
                         is_replaced = true;
                         None
                     }
@@ -94,6 +94,9 @@ impl Client {
             };
             let status = match ended {
                 Some(Ok(response)) => {
+                    if is_prompt {
+                        link.lookout.note_answer(sent_at.elapsed());
+                    }
                     self.note_leader(address, response.metadata());
                     if matches!(kind, Kind::Change) {
                         self.shared.receipts.save_after_first_change();

@@ -172,7 +172,7 @@ impl Coordinator {
         self.holder_of(&bearer(metadata)?).await
     }
 
-    async fn holder_of(&self, bearer: &Bearer) -> Result<Caller> {
+    pub(crate) async fn holder_of(&self, bearer: &Bearer) -> Result<Caller> {
         match self.member.replica.peek(|applied| identify(applied, bearer)) {
             Ok(caller) => Ok(caller),
             // A deposed leader has not heard of the newest tokens, and must not call them unknown.

@@ -36,7 +36,7 @@ pub fn of(path: &str) -> Option<(Needs, Load)> {
         ("Broker", "ForbidRestart" | "UpdateJob" | "Requeue") => (User, Light),
         ("Broker", "AcquireMany") => (User, Heavy),
         ("Broker", "Renew") => (User, Renewal),
-        ("Broker", "Bundle") => (User, Bundle),
+        ("Broker", "Bundle" | "StreamBundles") => (User, Bundle),
         ("Broker", "Relay") => (User, Waiting),
         ("Broker", "OpenStream") => (User, Waiting),
         ("Broker", "RemoveNode" | "SetGpuOffline" | "DrainNode" | "ClearVerdict") => (Operator, Light),

@@ -3,7 +3,7 @@
 use futures_util::stream::BoxStream;
 use tonic::{Request, Response, Result};
 
-use super::bundles::renewed;
+use super::bundles::{AnswerStream, renewed};
 use crate::config::unix_ms;
 use crate::leader::{Answer, Call, Reply, SignInStep};
 use crate::ledger::Ledger;
@@ -111,6 +111,15 @@ impl Broker for Coordinator {
         Ok(Response::new(api::BundleResponse {
             answers: self.answer_all(&caller, &call.get_ref().calls).await?,
         }))
+    }
+
+    type StreamBundlesStream = AnswerStream;
+
+    async fn stream_bundles(
+        &self,
+        call: Request<tonic::Streaming<api::StreamedBundle>>,
+    ) -> Result<Response<AnswerStream>> {
+        Ok(Response::new(self.answer_stream(call)))
     }
 
     async fn submit_job(&self, call: Request<api::SubmitJobRequest>) -> Result<Response<api::Lease>> {

@@ -1,19 +1,44 @@
-//! The calls that clients make by the thousand: acquire, renew and release, alone or in a bundle.
+//! The calls that clients make by the thousand: acquire, renew and release, alone, in a bundle or in a stream of bundles.
 
 use futures_util::future::join_all;
+use futures_util::stream::BoxStream;
+use futures_util::{FutureExt, StreamExt, TryStreamExt};
 use prost::Message;
-use tonic::{Code, Result, Status};
+use tonic::codegen::http::header::AUTHORIZATION;
+use tonic::codegen::http::{HeaderMap, HeaderValue};
+use tonic::{Code, Request, Result, Status, Streaming};
 
 use crate::leader::{Call, Reply};
+use crate::metrics::METRICS;
 use crate::model::{Caller, Invalid, limits};
-use crate::server::Coordinator;
-use crate::server::access::rules::Load;
+use crate::server::access::auth::bearer_in;
+use crate::server::access::rules::{Load, Needs};
 use crate::server::forward::count_answer;
+use crate::server::tasks::rotation::ca_revision_in;
+use crate::server::{Coordinator, Route};
 use crate::wire::api::bundled_call::Call as Bundled;
 use crate::wire::{self, api, within};
 
+const BUNDLE_PATH: &str = "/gpulease.v1.Broker/Bundle";
+
+pub(crate) type AnswerStream = BoxStream<'static, Result<api::StreamedAnswers>>;
+
 pub(crate) fn renewed(reply: Reply, reader: &Caller) -> Option<api::Lease> {
     if let Reply::Lease(view) = reply { Some(wire::renewed_to(view, reader)) } else { None }
+}
+
+fn check_size(calls: &[api::BundledCall]) -> Result<usize, Invalid> {
+    within("the number of calls", calls.len(), 1, limits::REQUESTS_PER_CALL)
+}
+
+/// In the metrics, a bundle of one call counts as that call.
+fn method_of(calls: &[api::BundledCall]) -> &'static str {
+    match calls {
+        [api::BundledCall { call: Some(Bundled::Acquire(_)) }] => "Acquire",
+        [api::BundledCall { call: Some(Bundled::Renew(_)) }] => "Renew",
+        [api::BundledCall { call: Some(Bundled::Release(_)) }] => "Release",
+        _ => "Bundle",
+    }
 }
 
 impl Coordinator {
@@ -33,7 +58,8 @@ impl Coordinator {
         caller: &Caller,
         calls: &[api::BundledCall],
     ) -> Result<Vec<api::BundledAnswer>> {
-        within("the number of calls", calls.len(), 1, limits::REQUESTS_PER_CALL)?;
+        check_size(calls)?;
+        let _timer = METRICS.calls.with_label_values(&[method_of(calls)]).start_timer();
         let answer = async |call: &api::BundledCall| {
             let call =
                 call.call.as_ref().ok_or_else(|| Invalid::new("call", "is no acquire, renew or release"))?;
@@ -53,5 +79,40 @@ impl Coordinator {
             })
         });
         Ok(answers.collect())
+    }
+
+    /// When this coordinator stops leading, the stream ends after the answers to the bundles that it has read.
+    pub(crate) fn answer_stream(&self, call: Request<Streaming<api::StreamedBundle>>) -> AnswerStream {
+        let (own, mut route) = (self.clone(), self.route.clone());
+        let token = call.metadata().as_ref().get(AUTHORIZATION).cloned();
+        let deposed = async move { route.wait_for(|route| *route != Route::Here).map(drop).await };
+        let answer = move |bundle| own.clone().answer_streamed(token.clone(), bundle);
+        call.into_inner()
+            .take_until(deposed)
+            .map_ok(answer)
+            .try_buffer_unordered(limits::OPEN_BUNDLES)
+            .boxed()
+    }
+
+    async fn answer_streamed(
+        self,
+        token: Option<HeaderValue>,
+        api::StreamedBundle { number, calls, headers }: api::StreamedBundle,
+    ) -> Result<api::StreamedAnswers> {
+        check_size(&calls)?;
+        let mut shown = wire::headers_from(headers);
+        shown.extend(token.map(|token| (AUTHORIZATION, token)));
+        let answers = async {
+            self.check_call(BUNDLE_PATH, &shown, (Needs::User, Load::Bundle)).await?;
+            self.answer_all(&self.holder_of(&bearer_in(&shown)?).await?, &calls).await
+        };
+        let answers = answers.await.unwrap_or_else(|status| {
+            count_answer(status.code());
+            vec![status.into(); calls.len()]
+        });
+        let mut told = HeaderMap::new();
+        self.add_position(&mut told);
+        self.add_news(ca_revision_in(&shown), &mut told);
+        Ok(api::StreamedAnswers { number, answers, headers: wire::headers_to(&told) })
     }
 }
