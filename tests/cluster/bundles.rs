@@ -7,7 +7,7 @@ use futures_util::future::join_all;
 use gpulease::api::bundled_call::Call;
 use gpulease::api::{self, Request};
 use gpulease::model::limits;
-use gpulease::{Error, RefusalKind};
+use gpulease::{Client, Error, RefusalKind};
 use nix::sys::signal::Signal;
 use prost::Message;
 use tonic::Code;
@@ -93,8 +93,8 @@ async fn an_open_stream_follows_the_lead_through_one_address_and_ends_with_its_t
     let (mut config, leader) = (cluster.config(), cluster.leader());
     let token = cluster.json("token create --user ada");
     config.token = token["token"].as_str().unwrap().into();
-    (config.endpoints, config.memory) = (vec![config.endpoints[leader as usize - 1].clone()], None);
-    let client = gpulease::Client::new(&config).unwrap().with_timeout(PATIENCE);
+    config.endpoints = vec![config.endpoints[leader as usize - 1].clone()];
+    let client = Client::new(&config).unwrap().with_timeout(PATIENCE);
     let lease = client.submit(Request::default().with_ttl(PATIENCE * 10)).await.unwrap();
     client.renew(lease.id, lease.token).await.unwrap();
 
