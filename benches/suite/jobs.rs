@@ -1,9 +1,11 @@
 //! How fast jobs start and go through, and what an agent and a shim cost.
 
+use std::process::Stdio;
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use gpulease::bench::Timings;
 use nix::unistd::Pid;
+use tokio::process::Child;
 
 use crate::cluster::Cluster;
 use crate::hyperqueue::HyperQueue;
@@ -24,6 +26,30 @@ async fn start() -> Result<Cluster> {
     Ok(cluster)
 }
 
+/// The same cluster with an agent that makes no cgroups, and so limits nothing and denies no device.
+async fn start_without_isolation() -> Result<(Cluster, Child)> {
+    let cluster = Cluster::start(&["--no-agent"]).await?;
+    let mut agent = cluster
+        .command(&format!("agent --name sim-1 --allow-root --simulate {SLOTS}xH100 --cgroups off --dir"));
+    let agent = agent.arg(cluster.path("agent-1")).stderr(Stdio::null()).kill_on_drop(true).spawn()?;
+    // This job waits for the agent, so that the first round does not.
+    cluster.call("submit --wait -- true").await?;
+    Ok((cluster, agent))
+}
+
+async fn array_rate(cluster: &Cluster) -> Result<f64> {
+    rate(async { cluster.call(&format!("submit --wait --array 1-{JOBS} -- true")).await.map(drop) }).await
+}
+
+async fn check_and_stop(cluster: Cluster) -> Result<()> {
+    let ended = cluster.json("ls --all").await?;
+    if ended.as_array().into_iter().flatten().any(|job| job["outcome"] != "succeeded" || job["attempt"] != 1)
+    {
+        return Err("not every job has succeeded at once".into());
+    }
+    cluster.stop().await
+}
+
 async fn rate(jobs: impl Future<Output = Result<()>>) -> Result<f64> {
     let started = Instant::now();
     jobs.await.map(|()| f64::from(JOBS) / started.elapsed().as_secs_f64())
@@ -32,10 +58,11 @@ async fn rate(jobs: impl Future<Output = Result<()>>) -> Result<f64> {
 pub async fn throughput(args: &Args) -> Result<()> {
     let (cluster, slurm, mut hyperqueue) =
         (start().await?, Slurm::start().await?, HyperQueue::start().await?);
-    let [mut ours, mut slurms, mut hyperqueues] = <[Vec<f64>; 3]>::default();
+    let (unisolated, mut agent) = start_without_isolation().await?;
+    let [mut ours, mut ours_unisolated, mut slurms, mut hyperqueues] = <[Vec<f64>; 4]>::default();
     for _ in 0..args.rounds {
-        let array = format!("submit --wait --array 1-{JOBS} -- true");
-        ours.push(rate(async { cluster.call(&array).await.map(drop) }).await?);
+        ours.push(array_rate(&cluster).await?);
+        ours_unisolated.push(array_rate(&unisolated).await?);
         if let Some(slurm) = &slurm {
             slurms.push(rate(slurm.run()).await?);
         }
@@ -43,18 +70,23 @@ pub async fn throughput(args: &Args) -> Result<()> {
             hyperqueues.push(f64::from(JOBS) / hyperqueue.run().await?);
         }
     }
-    let ended = cluster.json("ls --all").await?;
-    if ended.as_array().into_iter().flatten().any(|job| job["outcome"] != "succeeded" || job["attempt"] != 1)
-    {
-        return Err("not every job has succeeded at once".into());
-    }
+    agent.kill().await?;
+    check_and_stop(unisolated).await?;
+    check_and_stop(cluster).await?;
     let mut bars = Vec::new();
-    for (name, rates) in [("gpulease", &ours), ("Slurm", &slurms), ("HyperQueue", &hyperqueues)] {
+    let all = [
+        ("gpulease", &ours),
+        ("gpulease, no cgroups", &ours_unisolated),
+        ("Slurm", &slurms),
+        ("HyperQueue", &hyperqueues),
+    ];
+    for (name, rates) in all {
         if !rates.is_empty() {
             println!(
-                "{name}: {:.1} jobs a second; ours over that: {:.2}",
+                "{name}: {:.1} jobs a second; ours over that: {:.2}, and without cgroups {:.2}",
                 Spread::of(rates),
-                Spread::ratio(&ours, rates)
+                Spread::ratio(&ours, rates),
+                Spread::ratio(&ours_unisolated, rates)
             );
             bars.push((name.into(), Spread::of(rates)));
         }
@@ -63,7 +95,7 @@ pub async fn throughput(args: &Args) -> Result<()> {
     if let Some(slurm) = slurm {
         slurm.stop().await?;
     }
-    cluster.stop().await
+    Ok(())
 }
 
 /// From before `gpulease submit` is started to the job's own reading of the clock.
