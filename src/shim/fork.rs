@@ -24,6 +24,15 @@ pub unsafe fn fork(life: impl FnOnce() -> u8) -> io::Result<Pid> {
 
 /// Closes every descriptor but the first three and `kept`. Nothing may use them afterwards.
 pub fn close_others(kept: Option<RawFd>) -> io::Result<()> {
+    let close_range = |first: u32, last: u32| {
+        // SAFETY: the call touches no memory.
+        first > last || unsafe { libc::syscall(libc::SYS_close_range, first, last, 0) } == 0
+    };
+    let kept_number = kept.map_or(2, |number| number.max(2) as u32);
+    if close_range(3, kept_number - 1) && close_range(kept_number + 1, u32::MAX) {
+        return Ok(());
+    }
+    // Linux has that call only from 5.9 on.
     let open =
         std::fs::read_dir("/proc/self/fd")?.filter_map(|item| item.ok()?.file_name().to_str()?.parse().ok());
     // The list is read to its end first, and one of these was its own.

@@ -9,7 +9,7 @@ use std::fs;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::os::unix::net::{SocketAddr, UnixDatagram};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use nix::sys::stat::{major, minor};
 
@@ -114,12 +114,13 @@ fn describe_mig(gpu: &Device, occupancy: &Occupancy) -> api::Mig {
     }
 }
 
-fn nvidia_files(dir: &Path) -> impl Iterator<Item = (u32, u32)> + use<> {
+fn nvidia_files(dir: &Path) -> BTreeMap<PathBuf, (u32, u32)> {
     let is_gpu = |name: &str| name.strip_prefix("nvidia").is_some_and(|rest| rest.parse::<u32>().is_ok());
     let items = fs::read_dir(dir).into_iter().flatten().flatten();
     items
-        .filter(move |item| item.file_name().to_str().is_some_and(is_gpu))
-        .filter_map(|item| numbers_of(&item.path()))
+        .filter(|item| item.file_name().to_str().is_some_and(is_gpu))
+        .filter_map(|item| Some((item.path(), numbers_of(&item.path())?)))
+        .collect()
 }
 
 impl Inventory {
@@ -199,22 +200,28 @@ impl Inventory {
 
     /// The device numbers that a job with `leased` must not open.
     pub fn denied(&self, settings: &Settings, leased: &[&Device]) -> Vec<(u32, u32)> {
+        let listed = nvidia_files(&settings.dev_dir);
         let numbers = |gpu: &Device| {
             let usual = (if gpu.vendor == Vendor::Amd { DRM_MAJOR } else { NVIDIA_MAJOR }, gpu.minor?);
-            Some(numbers_of(&gpu.file(&settings.dev_dir)?).unwrap_or(usual))
+            let file = gpu.file(&settings.dev_dir)?;
+            let found =
+                if gpu.vendor == Vendor::Amd { numbers_of(&file) } else { listed.get(&file).copied() };
+            Some(found.unwrap_or(usual))
         };
         let mut denied: BTreeSet<_> = self.gpus().filter_map(numbers).collect();
         // Otherwise any of these files may be its own.
         if leased.iter().all(|gpu| gpu.minor.is_some()) {
-            denied.extend(nvidia_files(&settings.dev_dir));
+            denied.extend(listed.values());
         }
         for own in leased.iter().filter_map(|gpu| numbers(gpu)) {
             denied.remove(&own);
         }
         // A stand-in gives no right to a real GPU that happens to have its number.
-        denied.extend(
-            settings.supply.is_simulated().then(|| nvidia_files("/dev".as_ref())).into_iter().flatten(),
-        );
+        if settings.supply.is_simulated() {
+            let real_dir = Path::new("/dev");
+            denied
+                .extend(if settings.dev_dir == real_dir { listed } else { nvidia_files(real_dir) }.values());
+        }
         denied.into_iter().collect()
     }
 

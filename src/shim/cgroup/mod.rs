@@ -93,10 +93,15 @@ fn with_children(path: &Path) -> Vec<PathBuf> {
 
 impl Dir {
     fn write(&self, file: &str, value: impl ToString) -> io::Result<()> {
+        self.write_each(file, [value])
+    }
+
+    /// The kernel takes one value in each write.
+    fn write_each(&self, file: &str, values: impl IntoIterator<Item = impl ToString>) -> io::Result<()> {
         let path = self.path.join(file);
-        let file = fs::OpenOptions::new().write(true).open(&path);
-        file.and_then(|mut file| io::Write::write_all(&mut file, value.to_string().as_bytes()))
-            .map_err(at(&path))
+        let mut file = fs::OpenOptions::new().write(true).open(&path).map_err(at(&path))?;
+        let write = |text: String| io::Write::write_all(&mut file, text.as_bytes());
+        values.into_iter().map(|value| value.to_string()).try_for_each(write).map_err(at(&path))
     }
 
     fn apply(&self, control: Control, limits: &Limits) -> io::Result<()> {
@@ -128,10 +133,10 @@ impl Dir {
             (Control::Pids, _) => self.write("pids.max", limits.processes),
             (Control::Devices, _) if limits.denied.is_empty() => Ok(()),
             (Control::Devices, true) => device_filter::attach(&self.path, &limits.denied),
-            (Control::Devices, false) => limits
-                .denied
-                .iter()
-                .try_for_each(|(major, minor)| self.write("devices.deny", format!("c {major}:{minor} rwm"))),
+            (Control::Devices, false) => {
+                let rules = limits.denied.iter().map(|(major, minor)| format!("c {major}:{minor} rwm"));
+                self.write_each("devices.deny", rules)
+            }
         }
     }
 }
