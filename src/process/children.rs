@@ -17,12 +17,32 @@ pub enum Exit {
     Signal(i32),
 }
 
+/// What processes that have ended have used, with the children that they collected.
+#[derive(Clone, Copy, Default)]
+pub struct Usage {
+    pub cpu_time: Duration,
+    /// The peak of the largest single process.
+    pub max_resident_bytes: u64,
+}
+
 #[derive(Default)]
 struct State {
     /// Those that someone will ask for, with their exit once they have one.
     exits: BTreeMap<Pid, Option<Exit>>,
     started: u64,
     has_any: bool,
+    has_collector: bool,
+    /// The kernel's own total would include the earlier jobs of a shim.
+    usage: Usage,
+}
+
+impl State {
+    /// Returns whether someone will ask for the exit.
+    fn note_exit(&mut self, pid: Pid, exit: Exit, usage: Usage) -> bool {
+        self.usage.cpu_time += usage.cpu_time;
+        self.usage.max_resident_bytes = self.usage.max_resident_bytes.max(usage.max_resident_bytes);
+        self.exits.get_mut(&pid).map(|slot| slot.get_or_insert(exit)).is_some()
+    }
 }
 
 #[derive(Default)]
@@ -51,19 +71,27 @@ pub fn adopt_orphans() -> io::Result<()> {
 }
 
 enum Waited {
-    Ended(Pid, Exit),
+    Ended(Pid, Exit, Usage),
     NoneYet,
     NoChild,
 }
 
 fn wait_for_any(flags: i32) -> Waited {
     let mut status = 0;
-    // SAFETY: `status` outlives the call. nix's own `waitpid` cannot tell of a real-time signal.
-    match unsafe { libc::waitpid(-1, &raw mut status, libc::__WALL | flags) } {
+    // SAFETY: it has only numbers.
+    let mut used: libc::rusage = unsafe { std::mem::zeroed() };
+    // SAFETY: `status` and `used` outlive the call. nix's own `waitpid` cannot tell of a real-time signal.
+    let waited = unsafe { libc::wait4(-1, &raw mut status, libc::__WALL | flags, &raw mut used) };
+    let duration = |time: libc::timeval| Duration::new(time.tv_sec as u64, time.tv_usec as u32 * 1_000);
+    let usage = Usage {
+        cpu_time: duration(used.ru_utime) + duration(used.ru_stime),
+        max_resident_bytes: used.ru_maxrss as u64 * 1_024,
+    };
+    match waited {
         pid @ 1.. if libc::WIFEXITED(status) => {
-            Waited::Ended(Pid::from_raw(pid), Exit::Code(libc::WEXITSTATUS(status) as u8))
+            Waited::Ended(Pid::from_raw(pid), Exit::Code(libc::WEXITSTATUS(status) as u8), usage)
         }
-        pid @ 1.. => Waited::Ended(Pid::from_raw(pid), Exit::Signal(libc::WTERMSIG(status))),
+        pid @ 1.. => Waited::Ended(Pid::from_raw(pid), Exit::Signal(libc::WTERMSIG(status)), usage),
         -1 if io::Error::last_os_error().raw_os_error() == Some(libc::ECHILD) => Waited::NoChild,
         _ => Waited::NoneYet,
     }
@@ -73,7 +101,7 @@ fn wait_for_any(flags: i32) -> Waited {
 pub fn reap(mut ended: impl FnMut(Pid, Exit)) -> bool {
     loop {
         match wait_for_any(libc::WNOHANG) {
-            Waited::Ended(pid, exit) => ended(pid, exit),
+            Waited::Ended(pid, exit, _) => ended(pid, exit),
             Waited::NoneYet => return true,
             Waited::NoChild => return false,
         }
@@ -99,7 +127,11 @@ impl Children {
     }
 
     /// From now on. `on_change` is called after an awaited child, or the last of all, has been collected.
+    /// Only the first call has any effect.
     pub fn collect(self: &Arc<Self>, on_change: impl Fn() + Send + 'static) -> io::Result<()> {
+        if std::mem::replace(&mut lock(&self.state).has_collector, true) {
+            return Ok(());
+        }
         let shared = self.clone();
         std::thread::Builder::new().spawn(move || {
             loop {
@@ -112,15 +144,26 @@ impl Children {
         Ok(())
     }
 
+    /// For the time before [`Children::collect`]. Collects the children that have ended, and returns whether any is left.
+    pub fn collect_ended(&self) -> bool {
+        let mut state = lock(&self.state);
+        while state.has_any {
+            match wait_for_any(libc::WNOHANG) {
+                Waited::Ended(pid, exit, usage) => _ = state.note_exit(pid, exit, usage),
+                Waited::NoChild => state.has_any = false,
+                Waited::NoneYet => break,
+            }
+        }
+        state.has_any
+    }
+
     fn collect_one(&self) -> bool {
         let waited = self.changed.wait_while(lock(&self.state), |state| !state.has_any);
         let started = waited.unwrap_or_else(|it| it.into_inner()).started;
         let waited = wait_for_any(0);
         let mut state = lock(&self.state);
         match waited {
-            Waited::Ended(pid, exit) => {
-                state.exits.get_mut(&pid).map(|slot| slot.get_or_insert(exit)).is_some()
-            }
+            Waited::Ended(pid, exit, usage) => state.note_exit(pid, exit, usage),
             Waited::NoChild if state.started == started => {
                 state.has_any = false;
                 true
@@ -144,6 +187,11 @@ impl Children {
         (state.started, state.has_any) = (state.started + 1, true);
         self.changed.notify_all();
         Ok(pid)
+    }
+
+    /// Of all that have been collected.
+    pub fn usage(&self) -> Usage {
+        lock(&self.state).usage
     }
 
     pub fn exit_of(&self, pid: Pid) -> Option<Exit> {

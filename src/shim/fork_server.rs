@@ -1,22 +1,36 @@
-//! The process from which an agent's shims are forked. It has one thread and no state, and ends with its agent.
+//! The process from which an agent's shims are forked. It has one thread, and ends with its agent.
+//!
+//! A new process costs more than a short job does. So a shim that is left with no thread and no child offers itself
+//! for another attempt: it sends the fork server one end of a new line, and exits if that line closes.
 
+use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, IoSlice};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::process::Stdio;
 use std::sync::{Mutex, MutexGuard};
+use std::time::{Duration, Instant};
 
 use nix::libc;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigHandler, Signal, signal};
 use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
-use nix::unistd::{dup2_stdin, fchdir};
+use nix::unistd::{Pid, chdir, close, dup2_stdin, fchdir, setsid};
 
 use super::cgroup::scope;
 use super::fork::{close_others, fork};
-use super::life;
 use super::record::{Ending, Record};
+use super::{life, signals};
+use crate::process::{children, descriptors, tree};
+
+/// The most shims that wait for another attempt, and for how long each does.
+const IDLE_SHIMS: usize = 64;
+const IDLE_TIME: Duration = Duration::from_secs(1);
+
+/// An attempt's listening socket, its locked record and its directory.
+type Attempt = [OwnedFd; 3];
 
 /// The agent's end. The process is started on first use, and again if it has died or does not keep up.
 pub struct ForkServer {
@@ -71,9 +85,9 @@ pub fn allow_locked_memory() -> u64 {
     hard
 }
 
-/// `None` once the agent has gone.
-fn receive() -> io::Result<Option<[OwnedFd; 3]>> {
-    Ok(crate::process::descriptors::receive(io::stdin())?.try_into().ok())
+/// `None` once the line has closed.
+fn receive(line: impl AsFd) -> io::Result<Option<Attempt>> {
+    Ok(descriptors::receive(line)?.try_into().ok())
 }
 
 extern "C" fn exit_at_once(_: libc::c_int) {
@@ -86,14 +100,84 @@ fn on(number: Signal, action: SigHandler) -> io::Result<()> {
     Ok(unsafe { signal(number, action) }.map(drop)?)
 }
 
-fn become_shim(listener: &UnixListener, record: &File, dir: &OwnedFd) -> io::Result<()> {
-    nix::sys::prctl::set_name(c"gpulease-shim")?;
+/// The life of a shim, from its `first` attempt on.
+fn become_shim(first: Attempt, offers: &UnixStream) -> io::Result<()> {
     on(Signal::SIGCHLD, SigHandler::SigDfl)?;
     on(scope::STOP_SIGNAL, SigHandler::SigDfl)?;
-    fchdir(dir)?;
+    setsid()?;
     // In place of the line to the agent, which must break when the fork server dies.
     dup2_stdin(File::open("/dev/null")?)?;
-    life::main(listener.try_clone()?, record)
+    let mut next = Some(first);
+    while let Some(attempt) = next {
+        supervise(attempt)?;
+        next = if is_reusable() { await_attempt(offers)? } else { None };
+    }
+    Ok(())
+}
+
+fn supervise([listener, record, dir]: Attempt) -> io::Result<()> {
+    nix::sys::prctl::set_name(c"gpulease-shim")?;
+    fchdir(dir)?;
+    let (listener, record) = (UnixListener::from(listener), File::from(record));
+    let agent = life::main(&listener, &record)?;
+    // In this order, so that the agent finds the record unlocked.
+    drop((record, listener, agent));
+    Ok(())
+}
+
+fn is_reusable() -> bool {
+    tree::stat(Pid::this()).is_some_and(|stat| stat.num_threads == 1) && !children::reap(|_, _| ())
+}
+
+/// `None` if the fork server has no use for this shim, or has gone.
+fn await_attempt(offers: &UnixStream) -> io::Result<Option<Attempt>> {
+    nix::sys::prctl::set_name(c"gpulease-idle")?;
+    chdir("/")?;
+    // A signal that came for the last attempt, or comes now, must not reach the next.
+    signals::blocked().thread_unblock()?;
+    let (ours, theirs) = UnixStream::pair()?;
+    descriptors::send(offers, &[theirs.into()])?;
+    receive(ours)
+}
+
+/// The lines to the shims that wait for an attempt, oldest first, each with the end of its wait.
+#[derive(Default)]
+struct IdleShims(VecDeque<(OwnedFd, Instant)>);
+
+impl IdleShims {
+    fn add(&mut self, line: OwnedFd) {
+        self.0.push_back((line, Instant::now() + IDLE_TIME));
+    }
+
+    /// Returns how long it is until the next is to be dismissed.
+    fn dismiss_unneeded(&mut self) -> PollTimeout {
+        let now = Instant::now();
+        let expired = self.0.partition_point(|&(_, until)| until <= now);
+        self.0.drain(..expired.max(self.0.len().saturating_sub(IDLE_SHIMS)));
+        self.0.front().map(|&(_, until)| (until - now).as_millis() as u16 + 1).into()
+    }
+
+    /// Returns whether a shim has got it. If not, no line is left for a new shim to inherit.
+    fn hand_over(&mut self, attempt: &Attempt) -> bool {
+        std::iter::from_fn(|| self.0.pop_back()).any(|(line, _)| descriptors::send(line, attempt).is_ok())
+    }
+}
+
+/// Shims write their offers to `offers`, and the fork server alone may hold the end that is `offered`.
+fn fork_shim(attempt: Attempt, offers: &UnixStream, offered: &UnixStream) -> io::Result<()> {
+    let mut attempt = Some(attempt);
+    let life = || {
+        let _open_until_now = close(offered.as_raw_fd());
+        attempt.take().is_none_or(|first| become_shim(first, offers).is_err()).into()
+    };
+    // SAFETY: this process starts no thread.
+    if let (Err(error), Some([_listener, record, _])) = (unsafe { fork(life) }, attempt) {
+        let record = File::from(record);
+        if Record::read(&record)?.footprint.is_none() {
+            Record { ending: Some(Ending::node_fault(error)), ..Record::blank() }.write(&record)?;
+        }
+    }
+    Ok(())
 }
 
 /// The life of `gpulease shim`.
@@ -104,14 +188,20 @@ pub fn main() -> io::Result<()> {
     // No job may start in a scope that is being stopped.
     on(scope::STOP_SIGNAL, SigHandler::Handler(exit_at_once))?;
     allow_locked_memory();
-    while let Some([listener, record, dir]) = receive()? {
-        let (listener, record) = (UnixListener::from(listener), File::from(record));
-        // SAFETY: this process starts no thread.
-        if let Err(error) = unsafe { fork(|| become_shim(&listener, &record, &dir).is_err().into()) }
-            && Record::read(&record)?.footprint.is_none()
-        {
-            Record { ending: Some(Ending::node_fault(error)), ..Record::blank() }.write(&record)?;
+    let (agent, mut idle) = (io::stdin(), IdleShims::default());
+    let (offers, offered) = UnixStream::pair()?;
+    loop {
+        let mut polled = [offered.as_fd(), agent.as_fd()].map(|line| PollFd::new(line, PollFlags::POLLIN));
+        let _interrupted = poll(&mut polled, idle.dismiss_unneeded());
+        let [has_offer, has_attempt] = polled.map(|line| line.any() == Some(true));
+        if has_offer {
+            descriptors::receive(&offered)?.into_iter().for_each(|line| idle.add(line));
+        }
+        if has_attempt {
+            let Some(attempt) = receive(&agent)? else { return Ok(()) };
+            if !idle.hand_over(&attempt) {
+                fork_shim(attempt, &offers, &offered)?;
+            }
         }
     }
-    Ok(())
 }

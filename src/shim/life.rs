@@ -10,33 +10,31 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use nix::libc;
-use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signal::Signal;
 use nix::unistd::Pid;
 
 use super::account::Account;
-use super::cgroup::scope;
 use super::leftovers::{self, Leftovers};
 use super::log::Writer;
 use super::orders::Running;
 use super::output_file::Copier;
-use super::process::{Process, Streams};
+use super::process::{Process, Pump, Streams};
 use super::progress::Progress;
 use super::record::{Blame, Ending, Record, boot_id};
 use super::watch::{Event, IDLE, LOOK, Watch, freezer};
-use super::{Desire, Footprint, Order, Plan, container, lock, mps, start, streams};
+use super::{Footprint, Order, Plan, container, lock, mps, short_job, signals, start, streams};
 use crate::client::now;
 use crate::model::Mib;
 use crate::process::children::{Children, Exit};
 use crate::process::tree::{self, Tree};
 
-pub fn main(listener: UnixListener, file: &File) -> io::Result<()> {
-    nix::unistd::setsid()?;
-    // What stops the agent must not stop its jobs.
-    SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP, scope::STOP_SIGNAL])
-        .thread_block()?;
+/// Returns the agent's connection, whose end tells the agent to read the record.
+pub fn main(listener: &UnixListener, file: &File) -> io::Result<UnixStream> {
+    signals::blocked().thread_block()?;
     let ((events, inbox), children) = (mpsc::channel(), Children::adopt_orphans()?);
     let mut record = Record::read(file)?;
-    let mut first = BufReader::new(listener.accept()?.0);
+    let (agent, _) = listener.accept()?;
+    let mut first = BufReader::new(agent.try_clone()?);
     let mut line = String::new();
     first.read_line(&mut line)?;
     let order = serde_json::from_str(&line)?;
@@ -65,20 +63,12 @@ pub fn main(listener: UnixListener, file: &File) -> io::Result<()> {
         let may_restart = is_watched && (ending.code != Some(0) || ending.was_noticed);
         footprint.scratch.iter().for_each(|scratch| scratch.remove(&children, may_restart));
     }
-    Record { ending: Some(ending), ..record }.write(file)
+    Record { ending: Some(ending), ..record }.write(file).map(|()| agent)
 }
 
 /// For exits and for a shutdown. These are the first threads, so that the job's command can be forked before.
 fn listen(children: &Arc<Children>, events: Sender<Event>) -> io::Result<()> {
-    let warned = events.clone();
-    std::thread::Builder::new().spawn(move || {
-        let event = |signal| match signal {
-            Signal::SIGTERM => Event::Shutdown,
-            _ => Event::Desire(Desire { is_shutting_down: true, ..Desire::default() }),
-        };
-        let signals = SigSet::from_iter([Signal::SIGTERM, scope::STOP_SIGNAL]);
-        while signals.wait().is_ok_and(|signal| warned.send(event(signal)).is_ok()) {}
-    })?;
+    signals::forward(events.clone())?;
     children.collect(move || drop(events.send(Event::Collected)))
 }
 
@@ -134,22 +124,15 @@ fn clear(
     }
 }
 
-fn run(
-    plan: Plan,
-    children: &Arc<Children>,
-    (events, inbox): (Sender<Event>, Receiver<Event>),
-    (listener, first): (UnixListener, BufReader<UnixStream>),
-    record: &File,
-) -> io::Result<Ending> {
-    let (footprint, begun) = (plan.footprint.clone(), begin(plan, children, events.clone()));
-    listen(children, events)?;
-    let job = match begun {
-        Ok(job) => job,
-        Err(ending) => {
-            clear(&footprint, children, false, Vec::new, record);
-            return Ok(ending);
-        }
-    };
+/// Starts the threads that serve a job for as long as it runs.
+fn start_threads(
+    job: &Arc<Running>,
+    pump: Pump,
+    listener: UnixListener,
+    first: BufReader<UnixStream>,
+) -> io::Result<()> {
+    pump.start()?;
+    listen(&job.children, job.events.clone())?;
     let accepted =
         std::iter::from_fn(move || Some(listener.accept().map(|(stream, _)| BufReader::new(stream))));
     let served = job.clone();
@@ -166,7 +149,7 @@ fn run(
         }
     });
 
-    if footprint.container.is_some() {
+    if job.plan.footprint.container.is_some() {
         let job = job.clone();
         std::thread::spawn(move || container::await_pull(&job.plan.footprint));
     }
@@ -174,6 +157,29 @@ fn run(
     if job.progress.is_some() {
         let job = job.clone();
         std::thread::spawn(move || job.progress.iter().for_each(|progress| progress.follow(&job)));
+    }
+    Ok(())
+}
+
+fn run(
+    plan: Plan,
+    children: &Arc<Children>,
+    (events, inbox): (Sender<Event>, Receiver<Event>),
+    (listener, first): (&UnixListener, BufReader<UnixStream>),
+    record: &File,
+) -> io::Result<Ending> {
+    let footprint = plan.footprint.clone();
+    let (job, mut pump) = match begin(plan, children, events.clone()) {
+        Ok(begun) => begun,
+        Err(ending) => {
+            listen(children, events)?;
+            clear(&footprint, children, false, Vec::new, record);
+            return Ok(ending);
+        }
+    };
+    match short_job::ends_at_once(&job, &mut pump, listener) {
+        true => pump.finish(),
+        false => start_threads(&job, pump, listener.try_clone()?, first)?,
     }
 
     let files = job.plan.output.as_ref().or(job.plan.redirections.error.as_ref());
@@ -249,7 +255,11 @@ fn slurms_last_words(plan: &Plan, watch: &Watch, remains: &Remains) -> String {
     lines.map(|line| format!("slurmstepd: error: {line}\n")).collect()
 }
 
-fn begin(mut plan: Plan, children: &Arc<Children>, events: Sender<Event>) -> Result<Arc<Running>, Ending> {
+fn begin(
+    mut plan: Plan,
+    children: &Arc<Children>,
+    events: Sender<Event>,
+) -> Result<(Arc<Running>, Pump), Ending> {
     let account = Account::for_job(&plan.run_as, plan.no_root.as_deref())?;
     super::snapshot::move_into_copy(&mut plan, &account);
     plan.footprint.container.iter().for_each(|container| container.keep_runtime_dir(&account));
@@ -263,12 +273,12 @@ fn begin(mut plan: Plan, children: &Arc<Children>, events: Sender<Event>) -> Res
     let log = Writer::new(".".as_ref(), 0, plan.log_bytes);
     let streams =
         Streams { log, has_input: plan.has_input, terminal: plan.terminal, is_attached: plan.is_attached };
-    // SAFETY: no thread has been started yet.
+    // SAFETY: a shim takes an attempt only while it has one thread, and has started none since.
     let own = Process::spawn(entry, streams, |entry, stdio| unsafe { entry.fork(children, stdio) });
-    let own = own.map_err(Ending::node_fault)?;
+    let (own, pump) = own.map_err(Ending::node_fault)?;
     let (children, execs) = (children.clone(), Mutex::new(Some(Default::default())));
     let (signal_keys, is_frozen, exec_oom_kills) = Default::default();
-    Ok(Arc::new(Running {
+    let job = Running {
         plan,
         account,
         children,
@@ -282,7 +292,8 @@ fn begin(mut plan: Plan, children: &Arc<Children>, events: Sender<Event>) -> Res
         steps: Default::default(),
         progress,
         _scratch_lock: scratch_lock,
-    }))
+    };
+    Ok((Arc::new(job), pump))
 }
 
 fn conclude(job: &Running, watch: &Watch, remains: &Remains) -> Ending {

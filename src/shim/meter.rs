@@ -5,8 +5,6 @@
 
 use std::time::Duration;
 
-use nix::sys::resource::{UsageWho, getrusage};
-use nix::sys::time::TimeValLike;
 use serde::{Deserialize, Serialize};
 
 use super::cgroup::Cgroup;
@@ -60,13 +58,12 @@ impl Meter {
 
     /// To be called once all the job's processes have been collected.
     pub fn total(&self, job: &Running) -> HostUse {
-        let collected = getrusage(UsageWho::RUSAGE_CHILDREN).ok().filter(|_| !is_outside(job));
-        let largest_process = collected.map(|usage| usage.max_rss() as u64 * 1_024);
-        let cpu_ms =
-            collected.map(|usage| (usage.user_time() + usage.system_time()).num_milliseconds() as u64);
+        let collected = (!is_outside(job)).then(|| job.children.usage());
+        let largest_process = collected.map(|usage| usage.max_resident_bytes);
+        let cpu_time = self.cpu_time.max(collected.map(|usage| usage.cpu_time));
         HostUse {
             max_memory_mib: self.max_memory_bytes.max(largest_process).map(|bytes| bytes.div_ceil(1 << 20)),
-            cpu_ms: self.cpu_time.map(|time| time.as_millis() as u64).max(cpu_ms),
+            cpu_ms: cpu_time.map(|time| time.as_millis() as u64),
         }
     }
 }

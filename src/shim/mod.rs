@@ -6,7 +6,8 @@
 //! shows that it is alive. A newer agent must be able to talk to an older shim, so orders and
 //! records are only ever added to.
 //!
-//! It uses threads and no runtime, to stay small.
+//! It uses threads and no runtime, to stay small. A [short job](short_job) needs no thread, and its shim then goes back
+//! to the [`fork_server`] for another attempt. So whatever belongs to one attempt must be dropped with it.
 
 pub mod account;
 pub mod cgroup;
@@ -28,6 +29,8 @@ mod process;
 pub mod progress;
 pub mod record;
 pub mod scratch;
+mod short_job;
+mod signals;
 pub mod snapshot;
 mod start;
 pub mod steps;

@@ -138,6 +138,7 @@ impl Running {
         let earlier_kills = cgroup.oom_kills();
         let streams = Streams { log, has_input: true, terminal, is_attached: true };
         let process = Process::spawn(entry, streams, |entry, stdio| entry.spawn(&self.children, stdio));
+        let process = process.and_then(|(process, pump)| pump.start().map(|()| process));
         let process = process.map_err(|error| error.to_string())?;
         execs.insert(number, process.clone());
         let (children, oom_kills) = (self.children.clone(), self.exec_oom_kills.clone());

@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::thread::JoinHandle;
 use std::time::Duration;
 
 use nix::libc;
@@ -135,12 +136,13 @@ pub(super) struct Copier {
     running: Sender<String>,
     /// Only tells that its other end was dropped.
     copying: Receiver<()>,
+    thread: JoinHandle<()>,
 }
 
 impl Copier {
     pub fn start(process: Arc<Process>) -> io::Result<Copier> {
         let ((running, has_ended), (is_copying, copying)) = (mpsc::channel(), mpsc::channel());
-        std::thread::Builder::new().spawn(move || {
+        let thread = std::thread::Builder::new().spawn(move || {
             let _is_copying = is_copying;
             let Some((errors, mut output)) = receive(process.line.0.as_raw_fd()) else { return };
             let pause = Duration::from_millis(1_000 / LOOKS_PER_SECOND);
@@ -157,12 +159,15 @@ impl Copier {
                 }
             }
         })?;
-        Ok(Copier { running, copying })
+        Ok(Copier { running, copying, thread })
     }
 
     /// Copies the rest, once the job has no process left, and adds `last_words` to the file of its stderr.
     pub fn finish(self, last_words: String) {
         let _has_no_files = self.running.send(last_words);
-        let _done_or_stuck = self.copying.recv_timeout(LAST_LOOK);
+        if self.copying.recv_timeout(LAST_LOOK) == Err(RecvTimeoutError::Disconnected) {
+            // A shim can take another attempt only once it has no other thread.
+            let _panicked = self.thread.join();
+        }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Read, Write};
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
@@ -53,6 +53,18 @@ struct Input {
     taken: u64,
 }
 
+/// Copies a command's output into its log.
+#[must_use]
+pub struct Pump {
+    process: Arc<Process>,
+    sources: Vec<(Stream, File)>,
+    buffer: Vec<u8>,
+    /// How many bytes have come since the command exited.
+    after_exit: usize,
+    /// When the output so far would be through at the allowed rate.
+    due: Instant,
+}
+
 pub struct Streams {
     pub log: Writer,
     pub has_input: bool,
@@ -86,7 +98,7 @@ impl Process {
         mut entry: Entry,
         streams: Streams,
         start: impl FnOnce(&Entry, [File; 3]) -> io::Result<(Pid, Line)>,
-    ) -> io::Result<Arc<Process>> {
+    ) -> io::Result<(Arc<Process>, Pump)> {
         let (stdio, input, sources, terminal) = if let Some(size) = streams.terminal {
             let (ours, theirs) = open_terminal(entry.account.uid)?;
             resize(&ours, size);
@@ -118,9 +130,14 @@ impl Process {
         });
         let input = Mutex::new(Input { file: input, taken: 0 });
         let process = Arc::new(Process { pid, line, output, changed: Condvar::new(), input, terminal });
-        let pumped = process.clone();
-        std::thread::Builder::new().spawn(move || pumped.pump(sources))?;
-        Ok(process)
+        let pump = Pump {
+            process: process.clone(),
+            sources,
+            buffer: Vec::new(),
+            after_exit: 0,
+            due: Instant::now(),
+        };
+        Ok((process, pump))
     }
 
     pub fn output(&self) -> MutexGuard<'_, Output> {
@@ -149,40 +166,6 @@ impl Process {
     pub fn drain(&self) {
         self.change(|output| output.has_exited = true);
         drop(self.wait_while(Duration::MAX, |output| !output.is_drained));
-    }
-
-    fn pump(&self, mut sources: Vec<(Stream, File)>) {
-        let (mut buffer, mut after_exit, mut due) = (vec![0; FRAME_BYTES], 0, Instant::now());
-        while !sources.is_empty() && after_exit < LAST_BYTES {
-            let has_exited = self.output().has_exited;
-            let rate = if has_exited { OUTPUT_BYTES_PER_SECOND } else { self.output().bytes_per_second };
-            let mut polled: Vec<_> =
-                sources.iter().map(|(_, file)| PollFd::new(file.as_fd(), PollFlags::POLLIN)).collect();
-            if poll(&mut polled, if has_exited { 0 } else { 5 * LOOK_MS }) == Ok(0) && has_exited {
-                break;
-            }
-            let mut are_ready =
-                polled.iter().map(|it| it.any() == Some(true)).collect::<Vec<_>>().into_iter();
-            sources.retain_mut(|(stream, file)| {
-                match are_ready.next().filter(|&ready| ready).map(|_| file.read(&mut buffer)) {
-                    None => true,
-                    Some(Ok(length @ 1..)) => {
-                        self.store(*stream, &buffer[..length]);
-                        after_exit += if has_exited { length } else { 0 };
-                        due = due.max(Instant::now()) + Duration::from_secs_f64(length as f64 / rate as f64);
-                        true
-                    }
-                    Some(Err(error)) => {
-                        matches!(error.kind(), io::ErrorKind::Interrupted | io::ErrorKind::WouldBlock)
-                    }
-                    Some(Ok(0)) => false,
-                }
-            });
-            std::thread::sleep(
-                due.saturating_duration_since(Instant::now() + Duration::from_millis(LOOK_MS.into())),
-            );
-        }
-        self.change(|output| output.is_drained = true);
     }
 
     pub fn store(&self, stream: Stream, data: &[u8]) {
@@ -247,5 +230,66 @@ impl Process {
 
     pub fn resize(&self, size: Size) {
         self.terminal.iter().for_each(|terminal| resize(terminal, size));
+    }
+}
+
+impl Pump {
+    /// On a thread of its own.
+    pub fn start(self) -> io::Result<()> {
+        std::thread::Builder::new().spawn(move || self.run()).map(drop)
+    }
+
+    /// On this thread, for a command that has exited.
+    pub fn finish(self) {
+        self.process.change(|output| output.has_exited = true);
+        self.run();
+    }
+
+    /// Those that have not been read to their end.
+    pub fn sources(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.sources.iter().map(|(_, file)| file.as_fd())
+    }
+
+    fn run(mut self) {
+        while !self.sources.is_empty() && self.after_exit < LAST_BYTES {
+            let has_exited = self.process.output().has_exited;
+            if !self.copy_once(if has_exited { 0 } else { 5 * LOOK_MS }, has_exited) && has_exited {
+                break;
+            }
+            let soon = Instant::now() + Duration::from_millis(LOOK_MS.into());
+            std::thread::sleep(self.due.saturating_duration_since(soon));
+        }
+        self.process.change(|output| output.is_drained = true);
+    }
+
+    /// Reads once from each source that is ready. Returns false if none was within `wait_ms`.
+    pub fn copy_once(&mut self, wait_ms: u16, has_exited: bool) -> bool {
+        let rate = if has_exited { OUTPUT_BYTES_PER_SECOND } else { self.process.output().bytes_per_second };
+        let mut polled: Vec<_> =
+            self.sources().map(|source| PollFd::new(source, PollFlags::POLLIN)).collect();
+        if poll(&mut polled, wait_ms) == Ok(0) {
+            return false;
+        }
+        let mut are_ready = polled.iter().map(|it| it.any() == Some(true)).collect::<Vec<_>>().into_iter();
+        // One byte is enough to find the end of a command that writes nothing.
+        let has_data = polled.iter().any(|it| it.revents().is_some_and(|it| it.contains(PollFlags::POLLIN)));
+        self.buffer.resize(if has_data { FRAME_BYTES } else { self.buffer.len().max(1) }, 0);
+        self.sources.retain_mut(|(stream, file)| {
+            match are_ready.next().filter(|&ready| ready).map(|_| file.read(&mut self.buffer)) {
+                None => true,
+                Some(Ok(length @ 1..)) => {
+                    self.process.store(*stream, &self.buffer[..length]);
+                    self.after_exit += if has_exited { length } else { 0 };
+                    self.due =
+                        self.due.max(Instant::now()) + Duration::from_secs_f64(length as f64 / rate as f64);
+                    true
+                }
+                Some(Err(error)) => {
+                    matches!(error.kind(), io::ErrorKind::Interrupted | io::ErrorKind::WouldBlock)
+                }
+                Some(Ok(0)) => false,
+            }
+        });
+        true
     }
 }

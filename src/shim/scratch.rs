@@ -5,6 +5,7 @@ use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::Arc;
 use std::time::Duration;
 
 use nix::unistd::Uid;
@@ -75,11 +76,12 @@ impl Scratch {
     }
 
     /// What a job has left is removed by `rm`, which copes with any depth and stays out of what is mounted there.
-    pub(super) fn remove(&self, children: &Children, may_restart: bool) {
+    pub(super) fn remove(&self, children: &Arc<Children>, may_restart: bool) {
         if self.remove_if_empty() {
             return;
         }
-        if let Ok(pid) = children.spawn(self.removal(), || Ok(())) {
+        // After a short job, nothing collects children yet.
+        if let Ok(pid) = children.collect(|| ()).and_then(|()| children.spawn(self.removal(), || Ok(()))) {
             children.take_exit(pid, if may_restart { RESTART_WAIT } else { REMOVAL_WAIT });
         }
     }

@@ -2,6 +2,7 @@
 
 mod freeze;
 mod results;
+mod short_jobs;
 mod token_reuse;
 
 use nix::sys::signal::{Signal, kill};
