@@ -38,6 +38,11 @@ impl ResumeRequest {
 }
 
 impl Lease {
+    /// Whether it has its resources, with or without notice.
+    pub(crate) fn is_held(&self) -> bool {
+        matches!(self.status(), LeaseStatus::Running | LeaseStatus::Stopping)
+    }
+
     /// "job" or "lease".
     pub(crate) fn noun(&self) -> &'static str {
         if self.job.is_some() { "job" } else { "lease" }

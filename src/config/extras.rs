@@ -57,10 +57,6 @@ pub struct Webhook {
 }
 
 impl Webhook {
-    /// A webhook that lists no events gets these too. They are no part of its id, under which its place is stored.
-    #[cfg(feature = "program")]
-    pub(crate) const ADDED_EVENTS: [&str; 3] = ["quiet", "hung", "slow_node"];
-
     /// The error does not quote it, since it may hold a secret.
     pub fn uri(&self) -> Result<Uri, Invalid> {
         let is_usable = |uri: &Uri| {

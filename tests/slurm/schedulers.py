@@ -127,7 +127,7 @@ def start_gpulease(site: Sandbox) -> None:
 
     until("the agents have joined", nodes_are_up)
     site.call(*admin, "submit", "--hold", f"--user={USER}", "--gpus=0", f"--array=2-{FIRST_JOB_ID}", "--", "true")
-    site.call(*admin, "cancel", "1")
+    site.call(*admin, "cancel", "--timeout=2m", "1")
     (directory / "policy.toml").write_text(POLICY)
     site.call(*admin, "policy", "apply", "policy.toml")
     # Where `gpulease login` leaves it, so that it is also found by a tool that clears the environment.

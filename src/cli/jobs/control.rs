@@ -63,7 +63,7 @@ pub async fn each(
                 return list::print(global, &jobs, list::Layout::default());
             }
             // Otherwise those that wait would start on the GPUs of those that have just been stopped.
-            jobs.sort_by_key(super::follow::is_held);
+            jobs.sort_by_key(Lease::is_held);
             print_all(
                 global,
                 stream::iter(&jobs).map(|job| act(&client, job.id, false)).buffered(CALLS_AT_ONCE),

@@ -86,7 +86,7 @@ impl Remote<'_> {
             match self.send(action.clone()).await {
                 Err(error) if matches!(error.refusal(), None | Some(RefusalKind::Conflict)) => {
                     let lease = patiently(async || self.client.lease(self.id).await).await?;
-                    if lease.attempt != self.attempt || !is_held(&lease) {
+                    if lease.attempt != self.attempt || !lease.is_held() {
                         return self.send(action).await;
                     }
                     tokio::time::sleep(Duration::from_millis(250)).await;
@@ -195,10 +195,6 @@ fn keep_last_lines(output: &mut Vec<api::Output>, lines: usize) -> bool {
     true
 }
 
-pub fn is_held(lease: &Lease) -> bool {
-    matches!(lease.status(), LeaseStatus::Running | LeaseStatus::Stopping)
-}
-
 pub struct Follower<'a> {
     pub client: &'a Client,
     pub sink: Sink,
@@ -217,7 +213,7 @@ impl Follower<'_> {
         let latest = lease.attempt;
         loop {
             let past = lease.job.iter().flat_map(|job| &job.past).map(|it| (it.number, it.nodes.len()));
-            let present = is_held(&lease).then_some((lease.attempt, lease.slices.len()));
+            let present = lease.is_held().then_some((lease.attempt, lease.slices.len()));
             for (attempt, nodes) in past.chain(present).collect::<Vec<_>>() {
                 if attempt >= next {
                     is_whole &= self

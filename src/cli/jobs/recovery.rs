@@ -99,7 +99,7 @@ fn recovery_rows(lease: &Lease, recovery: &api::Recovery) -> Vec<Row> {
     let kept = recovery.kept.as_ref().map(|kept| {
         format!("{}, for {} at most", some_of(kept.nodes.iter().cloned()), output::elapsed(kept.left_ms))
     });
-    let is_at_work = kept.is_some() || super::follow::is_held(lease);
+    let is_at_work = kept.is_some() || lease.is_held();
     let mut rows = vec![
         ("keeps", or_blank(kept)),
         ("spares", spares(recovery, is_at_work)),

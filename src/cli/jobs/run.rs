@@ -13,7 +13,7 @@ use nix::sys::signal::Signal;
 use serde_json::json;
 use tokio::sync::watch;
 
-use super::follow::{self, Follower, Remote, Sink, is_held};
+use super::follow::{self, Follower, Remote, Sink};
 use super::job_flags;
 use super::news::{self, News};
 use super::single_pass::{self, SinglePass};
@@ -155,7 +155,7 @@ impl Attached<'_> {
         let (mut lease, mut news) = (self.latest.borrow().clone(), News::default());
         let mut restarts = 0;
         while lease.status() != LeaseStatus::Ended {
-            let is_next = |(attempt, _): &(u32, Signal)| lease.attempt != *attempt || !is_held(&lease);
+            let is_next = |(attempt, _): &(u32, Signal)| lease.attempt != *attempt || !lease.is_held();
             if let Some((_, signal)) = self.interrupted.get().filter(is_next) {
                 return Err(Failure::silent(signals::exit_code(signal)));
             }
@@ -217,7 +217,7 @@ impl Attached<'_> {
         let (mut changes, mut input) =
             (self.latest.subscribe(), Input::new(has_terminal.then(|| self.keys.clone())));
         loop {
-            let Ok(attempt) = changes.wait_for(is_held).await.map(|lease| lease.attempt) else {
+            let Ok(attempt) = changes.wait_for(Lease::is_held).await.map(|lease| lease.attempt) else {
                 return pending().await;
             };
             if !input.can_start_over() {
@@ -229,7 +229,7 @@ impl Attached<'_> {
             let _raw = has_terminal.then(Raw::enter);
             tokio::select! {
                 () = async { input.forward(self.remote(attempt, 0)).await; pending().await } => {}
-                _ = changes.wait_for(|lease| lease.attempt != attempt || !is_held(lease)) => {}
+                _ = changes.wait_for(|lease| lease.attempt != attempt || !lease.is_held()) => {}
             }
         }
     }
@@ -246,12 +246,12 @@ impl Attached<'_> {
             if signals::is_stopping(signal) {
                 let insists = signal == Signal::SIGINT
                     && last_interrupt.replace(Instant::now()).is_some_and(|it| it.elapsed() < INSISTENCE);
-                if insists || !is_held(&lease) {
+                if insists || !lease.is_held() {
                     return Failure::silent(signals::exit_code(signal));
                 }
                 self.interrupted.set(Some((lease.attempt, signal)));
             }
-            if let Some(action) = action_for(signal).filter(|_| is_held(&lease)) {
+            if let Some(action) = action_for(signal).filter(|_| lease.is_held()) {
                 let ranks = 0..lease.slices.len() as u32;
                 sending.push(join_all(
                     ranks.map(|rank| self.remote(lease.attempt, rank).insist(action.clone())),
@@ -264,7 +264,7 @@ impl Attached<'_> {
 pub async fn exec(global: &Global, job: JobId, rank: u32, command: Vec<String>) -> Outcome {
     let (client, mut signals) = (global.client()?, catch_signals()?);
     let lease = follow::find(&client, job).await?;
-    if !is_held(&lease) {
+    if !lease.is_held() {
         let state = news::explained(&lease.status().word(), &lease);
         return Err(Failure::new(format!("exec needs it running, and job {job} is {state}")));
     }

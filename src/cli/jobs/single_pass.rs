@@ -7,7 +7,7 @@ use std::io::{self, IsTerminal};
 
 use tokio::sync::Mutex;
 
-use super::follow::{Remote, Sink, is_held};
+use super::follow::{Remote, Sink};
 use super::submit::patiently;
 use crate::cli::failure::Failure;
 use crate::cli::output;
@@ -65,7 +65,7 @@ impl SinglePass {
 
 async fn decide(Remote { client, id, attempt, .. }: Remote<'_>) -> Result<Decision, Failure> {
     match patiently(async || client.forbid_restart(id, attempt).await).await {
-        Ok(job) if job.attempt != attempt || !(is_held(&job) || job.status() == LeaseStatus::Ended) => {
+        Ok(job) if job.attempt != attempt || !(job.is_held() || job.status() == LeaseStatus::Ended) => {
             output::note(format!(
                 "gpulease: job {id} starts again, so the output of attempt {attempt} is left to `gpulease logs`"
             ));

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::Signal;
 use serde_json::json;
 
-use super::follow::{self, is_held};
+use super::follow::{self};
 use super::news;
 use crate::cli::args::Global;
 use crate::cli::failure::{Failure, Outcome};
@@ -236,7 +236,7 @@ pub async fn run(global: &Global, args: Args) -> Outcome {
         None => super::submit::patiently(async || client.lease(id.id).await).await?,
         Some(id) => follow::find(&client, id).await?,
     };
-    if !is_held(&job) {
+    if !job.is_held() {
         let state = news::explained(&job.status().word(), &job);
         return Err(Failure::new(format!("a step needs it running, and job {id} is {state}")));
     }

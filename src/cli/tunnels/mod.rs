@@ -29,7 +29,7 @@ async fn find(client: &Client, id: JobId, rank: u32) -> Result<Lease, Failure> {
 }
 
 fn running_part(job: &Lease, rank: u32) -> Result<JobPart, Failure> {
-    match follow::is_held(job) {
+    match job.is_held() {
         true => Ok(JobPart::of(job, rank)),
         false => Err(not_running(job)),
     }

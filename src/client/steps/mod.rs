@@ -9,7 +9,7 @@ use crate::config::random_number;
 use crate::model::{Refusal, RefusalKind};
 use crate::wire::api::step_errand::signal::Target;
 use crate::wire::api::step_errand::{self, Action};
-use crate::wire::api::{self, Lease, LeaseStatus, Step, StepResult};
+use crate::wire::api::{self, Lease, Step, StepResult};
 
 const SIGKILL: u32 = 9;
 const RETRY_PAUSE: Duration = Duration::from_millis(250);
@@ -41,10 +41,6 @@ fn conflict(message: impl std::fmt::Display) -> Error {
     Refusal::new(RefusalKind::Conflict, message).into()
 }
 
-fn is_held(job: &Lease) -> bool {
-    matches!(job.status(), LeaseStatus::Running | LeaseStatus::Stopping)
-}
-
 impl StepHandle {
     /// Sends `action` to the node with this rank. `None` if the job has ended there.
     pub async fn send(&self, rank: u32, action: Action) -> Result<Option<StepResult>> {
@@ -70,7 +66,7 @@ impl StepHandle {
                 answer => return answer,
             }
             match self.client.lease(self.job).await {
-                Ok(job) if job.attempt != self.attempt || !is_held(&job) => return Ok(None),
+                Ok(job) if job.attempt != self.attempt || !job.is_held() => return Ok(None),
                 Err(error) if error.refusal().is_some() => return Err(error),
                 _ => tokio::time::sleep(RETRY_PAUSE).await,
             }
@@ -92,7 +88,7 @@ impl Client {
 
     /// The steps of the job's present attempt by their numbers, or none if it does not run.
     pub async fn steps(&self, job: &Lease) -> Result<Vec<Step>> {
-        if !is_held(job) {
+        if !job.is_held() {
             return Ok(Vec::new());
         }
         Ok(self.step_handle(job).ask(0, Action::List(step_errand::List {})).await?.steps)
@@ -100,7 +96,7 @@ impl Client {
 
     /// Sends a signal to some of a running job's processes. It is refused for a step that does not run.
     pub async fn signal_job(&self, job: &Lease, target: SignalTarget, number: u32) -> Result<()> {
-        if !is_held(job) {
+        if !job.is_held() {
             return Err(conflict(format!("job {} is not running", job.id)));
         }
         let (target, ranks): (_, Vec<u32>) = match target {

@@ -29,6 +29,8 @@ use crate::metrics::METRICS;
 use crate::server::{Coordinator, Route};
 use crate::wire;
 
+/// A webhook that lists no events gets these too. They are no part of its id, under which its place is stored.
+const ADDED_EVENTS: [&str; 3] = ["quiet", "hung", "slow_node"];
 const EVENTS_PER_POST: usize = 100;
 /// Events gather for this long, so that a busy cluster makes few posts.
 const GATHER: Duration = Duration::from_millis(100);
@@ -88,7 +90,7 @@ impl Hook {
         let id = u64::from_be_bytes(
             *wire::hash_secret(&format!("{uri} {kinds:?}")).0.first_chunk().expect("it has 32"),
         );
-        kinds.extend(Webhook::ADDED_EVENTS.into_iter().filter(|_| config.events.is_none()));
+        kinds.extend(ADDED_EVENTS.into_iter().filter(|_| config.events.is_none()));
         let key = config.secret.as_ref().map(|secret| hmac::Key::new(hmac::HMAC_SHA256, secret.as_bytes()));
         Ok(Hook { id, uri, kinds, key, tls })
     }

@@ -32,10 +32,6 @@ pub struct Held {
     _guard: Option<Guard>,
 }
 
-pub fn is_held(job: &Lease) -> bool {
-    matches!(job.status(), LeaseStatus::Running | LeaseStatus::Stopping)
-}
-
 /// A job goes on without a quorum, and so do those who wait for it.
 pub async fn patiently<T>(call: impl AsyncFn() -> client::Result<T>) -> client::Result<T> {
     loop {
@@ -110,7 +106,7 @@ impl Held {
             _renewals: renewals,
             _guard: guard,
         };
-        if is_held(&held.job) {
+        if held.job.is_held() {
             return Ok(held);
         }
         if patience.is_none() {
@@ -119,7 +115,7 @@ impl Held {
         }
         let failure = tokio::select! {
             started = held.await_start() => match started {
-                Ok(()) if is_held(&held.job) => {
+                Ok(()) if held.job.is_held() => {
                     patience.is_none().then(|| say(format!("job {id} has been allocated resources")));
                     return Ok(held);
                 }
@@ -136,7 +132,7 @@ impl Held {
     }
 
     async fn await_start(&mut self) -> client::Result<()> {
-        while !is_held(&self.job) && self.job.status() != LeaseStatus::Ended {
+        while !self.job.is_held() && self.job.status() != LeaseStatus::Ended {
             self.job = patiently(async || self.client.next_state(&self.job).await).await?;
         }
         Ok(())

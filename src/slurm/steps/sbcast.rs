@@ -7,7 +7,6 @@ use std::path::PathBuf;
 
 use clap::Parser;
 
-use super::held::is_held;
 use crate::client::Client;
 use crate::config::ClientConfig;
 use crate::launch::{self, Destination, Guard, News, Output, Run};
@@ -76,7 +75,7 @@ pub async fn main(invocation: &Invocation) -> Outcome {
         .map_or_else(|| ClientConfig::find_for_job(args.jobid), ClientConfig::load)?;
     let client = Client::new(&config)?;
     let job = client.lease(args.jobid).await?;
-    if !is_held(&job) {
+    if !job.is_held() {
         return Err(Failure::new(format!("Slurm JobId={} lookup error: the job is not running", job.id)));
     }
     let request =

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::files::{Files, Place};
 use super::follow::Follower;
-use super::held::{self, Held, is_held, patiently};
+use super::held::{self, Held, patiently};
 use super::pmi::Pmi;
 use super::request::{self, GpuBinding, cannot_create, is_typed};
 use super::{base_name, immediate, programs, variables};
@@ -52,7 +52,7 @@ impl Srun<'_> {
             false => patiently(async || self.client.lease(id).await).await,
         };
         let why = match found {
-            Ok(job) if is_held(&job) && job.job.is_some() => return Ok(job),
+            Ok(job) if job.is_held() && job.job.is_some() => return Ok(job),
             Ok(job) if job.status() == crate::wire::api::LeaseStatus::Ended => {
                 "Job/step already completing or completed".into()
             }
