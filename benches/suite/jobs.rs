@@ -31,9 +31,13 @@ async fn start_without_isolation() -> Result<(Cluster, Child)> {
     let cluster = Cluster::start(&["--no-agent"]).await?;
     let mut agent = cluster
         .command(&format!("agent --name sim-1 --allow-root --simulate {SLOTS}xH100 --cgroups off --dir"));
-    let agent = agent.arg(cluster.path("agent-1")).stderr(Stdio::null()).kill_on_drop(true).spawn()?;
-    // This job waits for the agent, so that the first round does not.
-    cluster.call("submit --wait -- true").await?;
+    let mut agent = agent.arg(cluster.path("agent-1")).stderr(Stdio::null()).kill_on_drop(true).spawn()?;
+    while cluster.json("nodes").await?[0]["state"] != "up" {
+        if let Some(status) = agent.try_wait()? {
+            return Err(format!("the agent without cgroups has stopped: {status}").into());
+        }
+        tokio::time::sleep(Duration::from_millis(50)).await;
+    }
     Ok((cluster, agent))
 }
 
