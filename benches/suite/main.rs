@@ -107,6 +107,7 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 async fn main() -> Result<()> {
     let args = Args::parse();
     gpulease::config::files::allow_many();
+    gpulease::config::tls::install_provider();
     if let Some(config) = &args.more_agents_for {
         return more_agents::serve(&args, config).await;
     }

@@ -18,7 +18,7 @@ use tokio_rustls::rustls::crypto::{self, CryptoProvider};
 use tokio_rustls::rustls::server::{ClientHello, ResolvesServerCert, WebPkiClientVerifier};
 use tokio_rustls::rustls::sign::CertifiedKey;
 use tokio_rustls::rustls::{
-    self, AlertDescription, CertificateError, ClientConfig, RootCertStore, ServerConfig,
+    self, AlertDescription, CertificateError, ClientConfig, NamedGroup, RootCertStore, ServerConfig,
 };
 use tonic::transport::{Certificate, ClientTlsConfig, Endpoint, Identity};
 
@@ -60,10 +60,17 @@ pub fn is_coordinator(cert: &CertificateDer<'_>, cluster: &str) -> bool {
 
 type Checked<T> = Result<T, Box<dyn std::error::Error>>;
 
-/// The one that tonic uses for the other end of each connection.
+/// ring's, with X25519 as the first choice. Its own first choice is P-384, which makes a handshake several times the work.
 #[expect(deprecated, reason = "ring has no post-quantum key exchange")]
 pub fn provider() -> Arc<CryptoProvider> {
-    crypto::ring::default_provider().into()
+    let mut provider = crypto::ring::default_provider();
+    provider.kx_groups.sort_by_key(|group| group.name() != NamedGroup::X25519);
+    provider.into()
+}
+
+/// Makes tonic use [`provider`] too. This is for a program's `main`, since the choice holds for the whole process.
+pub fn install_provider() {
+    let _chosen_already = Arc::unwrap_or_clone(provider()).install_default();
 }
 
 fn roots(ca: &str) -> Checked<Arc<RootCertStore>> {
