@@ -164,6 +164,14 @@ impl Shape {
         Shape { node: None, among: None, excluded: None, constraint: None, ..self.clone() }
     }
 
+    /// The same request for only this model, if one is given.
+    pub fn narrowed_to(&self, model: Option<&Name>) -> Shape {
+        Shape {
+            models: model.map_or_else(|| self.models.clone(), |model| vec![model.clone()]),
+            ..self.clone()
+        }
+    }
+
     /// The size of its lists of nodes. A snapshot has them once for each job.
     pub fn listed_bytes(&self) -> usize {
         self.among

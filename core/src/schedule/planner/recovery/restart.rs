@@ -66,10 +66,27 @@ fn narrowed(
         within: None,
         among: among.or_else(|| shape.among.clone()),
         excluded: Some(Shared::new(excluded)),
-        models: model.map_or_else(|| shape.models.clone(), |model| vec![model.clone()]),
-        ..shape.clone()
+        ..shape.narrowed_to(model)
     };
     Request { shape, ..Request::clone(&gang.request) }
+}
+
+/// The requests for more nodes, from the best to the least good.
+struct Replacements {
+    on_spares: Option<Request>,
+    /// For ever farther nodes.
+    elsewhere: Vec<Request>,
+}
+
+impl Replacements {
+    fn all(&self) -> impl Iterator<Item = &Request> {
+        self.on_spares.iter().chain(&self.elsewhere)
+    }
+
+    fn for_one_node(mut self) -> Replacements {
+        self.on_spares.iter_mut().chain(&mut self.elsewhere).for_each(|request| request.shape.nodes = 1);
+        self
+    }
 }
 
 /// Puts each slice at the rank that its node had, so that the nodes which stay find their own files again.
@@ -123,12 +140,12 @@ impl Planner {
         for _ in 0..SINGLE_REPLACEMENTS {
             let Some((gang, kept)) = self.keeper(id) else { return };
             let (own, missing) = (gang.slices(), gang.missing_nodes());
-            let candidate = Candidate::of(&self.ledger, &gang);
-            if missing == 0 || caps::check(&candidate, &candidate.gpus()).is_err() {
+            if missing == 0 || !self.is_within_quotas(&gang, None) {
                 return;
             }
-            let plan = self.plan_replacement(&gang, own, missing).or_else(|| {
-                let one = (missing > 1).then(|| self.free_replacement(&gang, own, 1))??;
+            let requests = self.requests_for(&gang, own, missing);
+            let plan = self.plan_replacement(&gang, &requests).or_else(|| {
+                let one = (missing > 1).then(|| self.free_replacement(&gang, &requests.for_one_node()))??;
                 Some(Plan::without_victims(one))
             });
             let Some(Plan { claim: new, victims, displaced, right }) = plan else { return };
@@ -145,12 +162,18 @@ impl Planner {
                 kept: Some(Kept { until, ..kept }),
             };
             // A quota of one model is known to hold only now.
-            let has_room =
-                caps::check(&Candidate::of(&self.ledger, &gang), &self.ledger.gpus_in(&claim.slices)).is_ok();
+            let has_room = self.is_within_quotas(&gang, Some(&claim.slices));
             if !has_room || !self.decide(Command::Claim { lease: id, claim, victims, displaced, right }) {
                 return;
             }
         }
+    }
+
+    /// On these slices, or else on GPUs of no model in particular.
+    fn is_within_quotas(&self, gang: &Lease, slices: Option<&[Slice]>) -> bool {
+        let candidate = Candidate::of(&self.ledger, gang);
+        let gpus = slices.map_or_else(|| candidate.gpus(), |slices| self.ledger.gpus_in(slices));
+        caps::check(&candidate, &gpus).is_ok()
     }
 
     fn start_if_ready(&mut self, id: LeaseId) {
@@ -164,8 +187,8 @@ impl Planner {
         }
     }
 
-    /// The requests for `count` more nodes, from the best to the least good: its spares, then ever farther nodes.
-    fn requests_for(&self, gang: &Lease, own: &[Slice], count: u32) -> (Option<Request>, Vec<Request>) {
+    fn requests_for(&mut self, gang: &Lease, own: &[Slice], count: u32) -> Replacements {
+        self.free.refresh(&self.ledger);
         let (ledger, places) = (&self.ledger, neighbourhoods(self, gang, own));
         let widest = places.last().and_then(Option::as_ref);
         let usable = ledger.all_spares().filter(|(owner, _)| spares::serves(ledger, owner, gang));
@@ -178,7 +201,9 @@ impl Planner {
         let request = |among, model| narrowed(gang, own, count, among, model);
         let on_spares = (!spare_nodes.is_empty()).then(|| request(Some(&spare_nodes), model.as_ref()));
         let alike = places.iter().map(|among| request(among.as_ref(), model.as_ref()));
-        (on_spares, alike.chain(model.as_ref().map(|_| request(widest, None))).collect())
+        let elsewhere: Vec<_> = alike.chain(model.as_ref().map(|_| request(widest, None))).collect();
+        self.spent += elsewhere.len() * own.len() / 16;
+        Replacements { on_spares, elsewhere }
     }
 
     fn replacing<'a>(&'a self, gang: &'a Lease, request: &'a Request) -> Candidate<'a> {
@@ -187,13 +212,11 @@ impl Planner {
     }
 
     /// A backfill reservation is used only if nothing else is free.
-    fn free_replacement(&mut self, gang: &Lease, own: &[Slice], count: u32) -> Option<Vec<Slice>> {
-        self.free.refresh(&self.ledger);
-        let (on_spares, elsewhere) = self.requests_for(gang, own, count);
-        self.spent += 1 + elsewhere.len() * own.len() / 16;
+    fn free_replacement(&mut self, gang: &Lease, requests: &Replacements) -> Option<Vec<Slice>> {
+        self.spent += 1;
         let (ledger, levels) = (&self.ledger, &self.ledger.policy().sharing.topology);
         [Way::InTime, Way::ByRight].into_iter().find_map(|way| {
-            on_spares.iter().chain(&elsewhere).find_map(|request| {
+            requests.all().find_map(|request| {
                 let candidate = self.replacing(gang, request);
                 let room = |state: &NodeState| usable_resources(&candidate, state, way);
                 self.free.choose(ledger, &request.shape, levels, &[], room)
@@ -202,14 +225,15 @@ impl Planner {
     }
 
     /// Free nodes, or else borrowed spares, or else what the gang may preempt by its usual rights.
-    fn plan_replacement(&mut self, gang: &Lease, own: &[Slice], count: u32) -> Option<Plan> {
-        if let Some(slices) = self.free_replacement(gang, own, count) {
+    fn plan_replacement(&mut self, gang: &Lease, requests: &Replacements) -> Option<Plan> {
+        if let Some(slices) = self.free_replacement(gang, requests) {
             return Some(Plan::without_victims(slices));
         }
         self.tiers.refresh(&self.ledger);
-        let (on_spares, elsewhere) = self.requests_for(gang, own, count);
-        let recalled =
-            on_spares.and_then(|it| search::plan_on_named_nodes(&self.replacing(gang, &it), &self.alarm));
+        let Replacements { on_spares, elsewhere } = requests;
+        let recalled = on_spares
+            .as_ref()
+            .and_then(|it| search::plan_on_named_nodes(&self.replacing(gang, it), &self.alarm));
         recalled.or_else(|| {
             let mut requests = elsewhere.iter();
             requests
@@ -238,7 +262,8 @@ impl Planner {
         let is_open = |slice: &&Slice| self.ledger.node(&slice.node).is_some_and(NodeState::is_open);
         let own: Vec<_> = gang.slices().iter().filter(is_open).cloned().collect();
         let missing = (gang.slices().len() - own.len()) as u32;
-        if is_last_save || self.plan_replacement(&gang, &own, missing).is_some() {
+        let requests = self.requests_for(&gang, &own, missing);
+        if is_last_save || self.plan_replacement(&gang, &requests).is_some() {
             self.decide(Command::Evict { lease: id, cause });
         }
     }

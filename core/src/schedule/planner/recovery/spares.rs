@@ -244,11 +244,9 @@ impl Planner {
         };
         let count = std::iter::successors(Some(most), |&count| (count > 1).then_some(count / 2))
             .find(is_within_quotas);
-        let models =
-            facts.model.clone().map_or_else(|| gang.request.shape.models.clone(), |model| vec![model]);
         Some(OfJob {
             count: count.unwrap_or(0) as usize,
-            shape: Shape { models, ..gang.request.shape.clone() },
+            shape: gang.request.shape.narrowed_to(facts.model.as_ref()),
             neighbourhoods: &facts.neighbourhoods,
             candidate,
         })
