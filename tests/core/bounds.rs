@@ -219,7 +219,9 @@ fn no_lease_expires_while_its_renewal_is_put_off() {
 fn submissions_that_each_start_a_long_pass_do_not_starve_releases() {
     let mut cluster = cluster();
     let held = id_of(cluster.call("ada", acquire(request(1, 0))));
-    let distinct = |number| acquire(Request { time_limit: Some(Span::secs(number)), ..request(2, 0) });
+    // A pass tries each of these, since it does not put different graces in one group.
+    let distinct =
+        |number: u64| acquire(Request { grace: Some(Span::millis(1_000 + number)), ..request(2, 0) });
     cluster.call_together("bob", (1..=3_000).map(distinct).collect());
     (0..100).for_each(|_| cluster.leader.submit(caller("bob"), submission("bob", &plain(1)), 0));
     one_batch(&mut cluster);

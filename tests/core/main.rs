@@ -15,6 +15,7 @@ mod case;
 mod changes;
 mod cluster;
 mod dependencies;
+mod families;
 mod files;
 mod hardware;
 mod imports;

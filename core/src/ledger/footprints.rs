@@ -36,11 +36,7 @@ fn distinct(request: &Request, throttled_array: Option<LeaseId>) -> DistinctRequ
 }
 
 fn request_of(lease: &Lease) -> DistinctRequest {
-    distinct(&lease.request, throttled_array(lease))
-}
-
-fn throttled_array(lease: &Lease) -> Option<LeaseId> {
-    lease.job.as_ref()?.throttle().map(|(array, _)| array)
+    distinct(&lease.request, lease.throttled_array())
 }
 
 /// Adds `change` to the count of `key`, and returns the new count. A count of zero is not kept.
@@ -97,7 +93,7 @@ impl Ledger {
 
         let [was_queued, is_queued] = [before, after].map(|lease| lease.filter(|lease| lease.is_queued()));
         let [old, new] =
-            [was_queued, is_queued].map(|lease| lease.map(|it| (&it.request, throttled_array(it))));
+            [was_queued, is_queued].map(|lease| lease.map(|it| (&it.request, it.throttled_array())));
         if old != new {
             was_queued.map(|lease| shift(&mut footprint.requests, request_of(lease), -1));
             is_queued.map(|lease| shift(&mut footprint.requests, request_of(lease), 1));

@@ -6,8 +6,8 @@ use super::Ledger;
 use crate::model::{JobTraits, Lease, PREDICTION_FORMAT, PastRuns, Policy, Submission, UserName, limits};
 
 impl Ledger {
-    pub fn past_runs(&self, user: &UserName) -> Option<&PastRuns> {
-        self.past_runs.get(user).map(|runs| &**runs)
+    pub fn past_runs(&self, user: &UserName) -> Option<&Arc<PastRuns>> {
+        self.past_runs.get(user)
     }
 
     /// A job that failed or was cancelled counts too, since it held its resources for just that long.

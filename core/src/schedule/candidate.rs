@@ -8,8 +8,8 @@ use super::prediction::Prediction;
 use super::quota::guarantee;
 use crate::ledger::{Ledger, NodeState};
 use crate::model::{
-    Avoid, EffectivePriority, Gpus, Lease, LeaseId, Name, Node, Ppm, QueueNode, Request, Resources, Shape,
-    Slice, Span, Spare, SpareOwner, UserName,
+    Avoid, EffectivePriority, Gpus, HostAmounts, Lease, LeaseId, Name, Node, Ppm, QueueNode, Request,
+    Resources, Shape, Slice, Span, Spare, SpareOwner, UserName,
 };
 
 /// Kept from CPU-only jobs for each free GPU, unless the policy says.
@@ -37,6 +37,8 @@ pub struct Candidate<'a> {
     pub caution: Caution,
     /// It is a gang in search of nodes in the place of those that it has lost.
     pub is_replacing: bool,
+    /// Set if it stands for a group of jobs, and so must be kept from nothing that one of them may use.
+    pub most_of_group: Option<HostAmounts>,
     /// Keeps the result of [`Candidate::prediction`], which is needed for each node.
     pub prediction: OnceCell<Prediction>,
 }
@@ -78,6 +80,7 @@ impl<'a> Candidate<'a> {
             ignores_quotas: false,
             caution: Caution::AsRequired,
             is_replacing: false,
+            most_of_group: None,
             prediction: OnceCell::new(),
         }
     }
@@ -114,7 +117,7 @@ impl<'a> Candidate<'a> {
         }
         let accepted = self.ledger.pool().iter().filter(|(model, _)| self.shape.accepts_model(model));
         let narrowed = accepted.map(|(model, _)| Candidate {
-            shape: Cow::Owned(Shape { models: vec![model.clone()], ..self.request.shape.clone() }),
+            shape: Cow::Owned(self.request.shape.narrowed_to(Some(model))),
             model: Some(model),
             ..self.clone()
         });
@@ -172,10 +175,11 @@ impl<'a> Candidate<'a> {
     pub fn avoided_places(&self) -> impl Iterator<Item = &'a Avoid> {
         let own = self.lease.and_then(|lease| lease.job.as_ref()?.avoid.as_deref());
         let restarts = self.lease.and_then(|lease| lease.job.as_ref()?.restarts.as_deref());
+        let program = self.lease.filter(|_| self.most_of_group.is_none());
         let all = own
             .into_iter()
             .chain(restarts.into_iter().flat_map(|restarts| &restarts.avoided))
-            .chain(self.lease.map_or(&[][..], |lease| self.ledger.program_exclusions_of(lease)));
+            .chain(program.map_or(&[][..], |lease| self.ledger.program_exclusions_of(lease)));
         let is_job = self.shape.run_as.is_some();
         let all = all.chain(if is_job { self.ledger.exclusions_of(self.user) } else { &[] });
         all.filter(|avoid| self.caution != Caution::AsRequired || avoid.until > self.ledger.now())
@@ -208,13 +212,38 @@ impl<'a> Candidate<'a> {
         }
         pledged
             .extend(self.barring_spare(state).map(|(_, spare)| pledge_of(self.ledger, state, &spare.slice)));
-        Bounds {
+        let mut bounds = Bounds {
             node: &state.node,
             shape: &self.shape,
             pledged,
             excluded: self.excluded_slots(&state.node),
             cpu_milli_per_gpu: self.kept_for_a_gpu(&state.node),
             memory_mib_per_gpu: self.memory_kept_for_a_gpu(&state.node),
+        };
+        if self.most_of_group.is_some() && bounds.cpu_milli_per_gpu + bounds.memory_mib_per_gpu > 0 {
+            self.loosen_for_group(&mut bounds, state, way);
+        }
+        bounds
+    }
+
+    /// A CPU-only job keeps nothing for a GPU that it must stay away from. So a longer job of the group, which cannot
+    /// backfill, or one of a program that is excluded from GPUs, may have more of the node than the least request has.
+    fn loosen_for_group(&self, bounds: &mut Bounds<'_>, state: &NodeState, way: Way) {
+        let mut exclusions = self.ledger.avoided_places().filter(|((user, _), _)| user == self.user);
+        if exclusions
+            .any(|(_, places)| places.iter().any(|it| it.node == state.node.name && !it.gpus.is_empty()))
+        {
+            (bounds.cpu_milli_per_gpu, bounds.memory_mib_per_gpu) = (0, 0);
+        }
+        let passed = self.backfills.iter().filter(|it| it.way_for(self).is_some_and(|its| its <= way));
+        for mut pledge in passed.filter_map(|backfill| backfill.pledge_on(self.ledger, state)) {
+            let free = self.ledger.free(state, None);
+            let is_idle = |slot: usize| free.gpu_units[slot] == state.node.gpus[slot].units() as i64;
+            let whole = pledge.gpus.iter().filter(|part| part.fraction() == Ppm::WHOLE);
+            let idle = whole.filter(|part| state.node.slot(&part.uuid).is_some_and(is_idle)).count() as u64;
+            pledge.cpus.0 = pledge.cpus.0.min(idle * bounds.cpu_milli_per_gpu);
+            pledge.memory.0 = pledge.memory.0.min(idle * bounds.memory_mib_per_gpu);
+            bounds.pledged.push(pledge);
         }
     }
 
@@ -226,18 +255,25 @@ impl<'a> Candidate<'a> {
         }
         let kept = Shape::default_job(1).least_on(node).memory.0;
         let could_ever_spare =
-            self.shape.least_on(node).memory.0 + kept * node.gpus.len() as u64 <= node.memory.0;
+            self.largest().least_on(node).memory.0 + kept * node.gpus.len() as u64 <= node.memory.0;
         if could_ever_spare { kept } else { 0 }
+    }
+
+    /// Its shape, with the most CPUs and memory of the group that it stands for.
+    fn largest(&self) -> Cow<'_, Shape> {
+        self.most_of_group.map_or(Cow::Borrowed(&*self.shape), |HostAmounts { cpus, memory }| {
+            Cow::Owned(Shape { cpus, memory, ..(*self.shape).clone() })
+        })
     }
 
     fn kept_for_a_gpu(&self, node: &Node) -> u64 {
         let could_ever_spare =
-            self.shape.cpus.0 + USUAL_CPU_MILLI_PER_GPU * node.gpus.len() as u64 <= node.cpus.0;
+            || self.largest().cpus.0 + USUAL_CPU_MILLI_PER_GPU * node.gpus.len() as u64 <= node.cpus.0;
         match self.ledger.policy().sharing.cpus_per_gpu {
             _ if self.shape.gpus.devices() > 0 || self.shape.cpus.0 == 0 => 0,
             _ if self.shape.is_exclusive.is_some() => 0,
             Some(cpus) => cpus.0,
-            None => USUAL_CPU_MILLI_PER_GPU * u64::from(could_ever_spare && self.shape.run_as.is_some()),
+            None => USUAL_CPU_MILLI_PER_GPU * u64::from(could_ever_spare() && self.shape.run_as.is_some()),
         }
     }
 }

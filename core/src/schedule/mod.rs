@@ -7,6 +7,7 @@
 //! Whenever something changes that could let a job start, the [`Planner`] walks down the queue:
 //!
 //! 1. `queue` gives the next pending job. Equal requests share a line, and only the first of each line is tried.
+//!    Lines that differ only in their amounts form a family, whose groups are ranked and skipped as a whole.
 //! 2. `quota` checks the job against the limits, budgets and reserves of its user, queue and class.
 //! 3. `place` looks for free resources. If there are enough, the job is granted them.
 //! 4. Otherwise `preempt` looks for victims. If there are enough, they get notice, and the job gets a **claim**:
@@ -26,6 +27,7 @@
 //! | Order | Hierarchical fair share over use that decays with a half-life, and ageing | Kay and Lauder, "A fair share scheduler", 1988 |
 //! | Short jobs first | Least predicted GPU time, for as long as a job has not waited much longer than it will run | Compare QSSF in Hu et al., "Characterization and prediction of deep learning workloads", 2021 |
 //! | Run times | The user's past jobs, weighted by likeness and recency, given the time that the job has run | Compare Gu et al., "Tiresias", 2019 |
+//! | Many different requests | Best-first branch and bound over a radix tree that has the least amounts of each subtree | |
 //! | Backfill | EASY backfill, with reservations for the first few blocked jobs | Lifka, "The ANL/IBM SP scheduling system", 1995 |
 //! | Backfill by prediction | A prediction lets a job in, and only its time limit ends it | Compare Tsafrir, Etsion and Feitelson, "Backfilling using system-generated predictions", 2007 |
 //! | Packing | Least added fragmentation, judged by the recent mix of requests | Compare Weng et al., "Beware of fragmentation", 2023 |

@@ -65,8 +65,12 @@ impl Obstacle {
 
     /// Whether preempting others could remove it.
     pub fn may_yield_to_a_claim(&self) -> bool {
-        (self.is_about_resources() && !matches!(self, Obstacle::KeptCpus | Obstacle::Excluded(_)))
-            || matches!(self, Obstacle::Limit { .. } | Obstacle::Reserve { .. })
+        self.keeps_its_turn() && !matches!(self, Obstacle::KeptCpus | Obstacle::Excluded(_))
+    }
+
+    /// Whether later jobs must leave something to a job that it holds back.
+    pub fn keeps_its_turn(&self) -> bool {
+        self.is_about_resources() || matches!(self, Obstacle::Limit { .. } | Obstacle::Reserve { .. })
     }
 
     /// For programs, which depend on these words.

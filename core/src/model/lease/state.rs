@@ -386,6 +386,11 @@ impl Lease {
         }
     }
 
+    /// The first id of its array, if the array has a throttle.
+    pub fn throttled_array(&self) -> Option<LeaseId> {
+        self.job.as_ref()?.throttle().map(|(array, _)| array)
+    }
+
     /// When it last entered the queue.
     pub fn queued_at(&self) -> Time {
         self.job.as_ref().map_or(self.submitted, |job| job.queued)

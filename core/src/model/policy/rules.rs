@@ -205,6 +205,13 @@ impl Rules {
         self.has_queues_with_nodes.then(|| self.along(queue_node).find(lacks_it))?.map(|above| &above.name)
     }
 
+    /// The nearest queue, at or above that of `lease`, that has a list of nodes.
+    pub fn nearest_with_nodes(&self, lease: &Lease) -> Option<&Name> {
+        self.along(self.queue_node_of(lease))
+            .rfind(|above| above.queue.nodes.is_some())
+            .map(|above| &above.name)
+    }
+
     /// The least `max_time` at or above `queue_node`, and the queue that sets it.
     pub fn max_time<'a>(&'a self, queue_node: &'a QueueNode) -> Option<(Span, &'a Name)> {
         self.along(queue_node).filter_map(|above| Some((above.queue.max_time?, &above.name))).min()

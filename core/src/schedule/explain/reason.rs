@@ -157,9 +157,8 @@ pub(crate) fn of_pending(ledger: &Ledger, lease: &Lease, obstacle: &Obstacle) ->
             Obstacle::NoRoom.describe(ledger, &lease.user, &lease.request.shape)
         );
     } else if matches!(obstacle, Obstacle::NoRoom | Obstacle::Spread) {
-        let rules = ledger.rules();
-        let with_nodes = rules.along(rules.queue_node_of(lease)).rfind(|above| above.queue.nodes.is_some());
-        text.extend(with_nodes.map(|above| format!(" on the nodes of queue {}", above.name)));
+        let with_nodes = ledger.rules().nearest_with_nodes(lease);
+        text.extend(with_nodes.map(|queue| format!(" on the nodes of queue {queue}")));
         text += &out_of_service(&Candidate::of(ledger, lease))
             .or_else(|| set_aside(ledger, lease))
             .unwrap_or_default();

@@ -46,10 +46,26 @@ fn place_by_model(free: &Free, candidate: &Candidate<'_>) -> Result<Placement, O
             placed => return placed,
         }
     }
-    Err(obstacles
-        .into_iter()
-        .min_by_key(|it| (!it.is_about_resources(), *it == Obstacle::NoRoom))
-        .unwrap_or(Obstacle::NoRoom))
+    Err(most_telling(obstacles))
+}
+
+/// Of the obstacles on each model.
+fn most_telling(obstacles: Vec<Obstacle>) -> Obstacle {
+    let first = obstacles.into_iter().min_by_key(|it| (!it.is_about_resources(), *it == Obstacle::NoRoom));
+    first.unwrap_or(Obstacle::NoRoom)
+}
+
+/// An obstacle that also holds for any request for more CPUs, memory or time. Without one, those may fit or not.
+pub fn certain_obstacle(free: &Free, candidate: &Candidate<'_>) -> Option<Obstacle> {
+    let obstacle = |way: &Candidate<'_>| {
+        let has_room =
+            || free.has_room(way.ledger, &way.shape, |state| usable_resources(way, state, Way::OnLoan));
+        caps::check(way, &way.gpus()).err().or_else(|| (!has_room()).then_some(Obstacle::NoRoom))
+    };
+    if !candidate.ledger.rules().counts_models {
+        return obstacle(candidate);
+    }
+    candidate.by_model().iter().map(obstacle).collect::<Option<_>>().map(most_telling)
 }
 
 fn place_as(free: &Free, candidate: &Candidate<'_>) -> Result<Placement, Obstacle> {

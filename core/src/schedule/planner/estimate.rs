@@ -34,9 +34,8 @@ impl Planner {
             has_same_gpus && ours.node.as_ref().zip(theirs.node.as_ref()).is_none_or(|(a, b)| a == b)
         };
         // Room that is claimed or gathered is not to be had, wherever its pending job stands.
-        let claimants =
-            self.pending_jobs.heads().filter(|(it, _)| it.id != lease.id && it.any_claim().is_some());
-        let mut first: Vec<_> = claimants.filter(|(it, _)| is_rival(it)).map(|(it, _)| it.clone()).collect();
+        let claimants = self.pending_jobs.claimants().filter(|it| it.id != lease.id && is_rival(it));
+        let mut first: Vec<_> = claimants.cloned().collect();
         let mut lines: Vec<_> = self
             .pending_jobs
             .lines()

@@ -13,6 +13,7 @@ mod pass;
 pub mod preview;
 mod recovery;
 mod reserve;
+mod skipping;
 pub mod standby;
 mod timers;
 mod why;
@@ -55,6 +56,8 @@ pub struct Planner {
     pending_jobs: PendingJobs,
     order: QueueOrder,
     pass: Pass,
+    /// Replaces [`pass::FEW_LINES`].
+    few_lines: Option<usize>,
     takeovers: cycles::Takeovers,
     backfills: Vec<BackfillReservation>,
     /// The nodes that have changed since the jobs with a backfill reservation last looked.
@@ -137,6 +140,11 @@ impl Planner {
         if matches!(command, Command::Grant { .. } | Command::Claim { .. }) {
             self.pass.again |= effects.leases.last().is_some_and(|(_, lease)| self.may_unshield(lease));
         }
+        if self.is_mid_pass()
+            && matches!(command, Command::Claim { .. } | Command::Gather { claim: None, .. })
+        {
+            self.retry_skipped();
+        }
         let may_change_calendar_state = matches!(command, Command::SetPolicy(_) | Command::Upgrade(_));
         if let Command::Withdraw { unit: Unit::Node(name), .. } = &command {
             self.drains.insert((Time(0), name.clone()));
@@ -159,6 +167,7 @@ impl Planner {
 
     /// Keeps the indexes up with what `command` has done.
     fn follow(&mut self, command: &Command, effects: &Effects) {
+        self.order.forget_loads();
         for (before, after) in &effects.leases {
             for slice in before.iter().chain([after]).flat_map(|lease| lease.slices()) {
                 self.touch(&slice.node);
@@ -334,6 +343,11 @@ impl Planner {
         self.pass.stage == Stage::UnderWay
     }
 
+    /// Lets a test compare the two ways of walking the queue, which otherwise depend on its number of lines.
+    pub fn use_groups_above(&mut self, lines: usize) {
+        self.few_lines = Some(lines);
+    }
+
     /// How many index entries the searches have looked at so far.
     pub fn probes(&self) -> u64 {
         self.free.probes() + self.tiers.probes()
@@ -359,7 +373,13 @@ impl Planner {
         ];
         match comparisons.iter().find(|(_, same)| !same) {
             Some((what, _)) => Err(format!("a recount of {what} gives another result")),
-            None => Ok(()),
+            None => {
+                // The copy takes the side effects of the tries.
+                std::mem::swap(&mut recount.pending_jobs, &mut self.pending_jobs);
+                let audited = recount.audit_groups();
+                self.pending_jobs = recount.pending_jobs;
+                audited
+            }
         }
     }
 }

@@ -3,14 +3,16 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use super::skipping::Skipped;
 use crate::model::{
     Command, EffectivePriority, GpuNeed, Gpus, GrantOrigin, Lease, LeaseId, Mib, MilliCpus, Name, Ppm,
-    Request, Shape, Slice, Time, UserName,
+    Request, Rules, Shape, Slice, Time, UserName,
 };
 use crate::schedule::place::free_slices::{self, Placement};
 use crate::schedule::preempt::search;
-use crate::schedule::queue::agenda::Agenda;
+use crate::schedule::queue::agenda::{Agenda, Item};
 use crate::schedule::queue::order::{self, QueuePosition};
+use crate::schedule::queue::ranked::RankedGroup;
 use crate::schedule::quota::caps;
 use crate::schedule::quota::caps::Ceiling;
 use crate::schedule::{Candidate, Obstacle, Planner};
@@ -18,22 +20,37 @@ use crate::schedule::{Candidate, Obstacle, Planner};
 /// How many that want the same hardware are remembered as passed over, beyond those that may gather.
 const SPARE_RESERVATIONS: usize = 4;
 
+/// A pass tries each of so many lines. Above that it ranks and skips them in groups.
+pub const FEW_LINES: usize = 128;
+
+/// The kind of GPUs and nodes that a request wants, and the nearest queue above it that has nodes of its own.
+pub type Hardware = (Shape, Option<Name>);
+
+pub fn hardware_of(rules: &Rules, lease: &Lease) -> Hardware {
+    let shape = &lease.request.shape;
+    // Shares of all sizes count as one kind. They may need other GPUs than whole requests do.
+    let gpus = if shape.gpus.is_share() { GpuNeed::Fraction(Ppm::WHOLE) } else { shape.gpus };
+    let hardware = Shape { nodes: 0, gpus, cpus: MilliCpus(0), memory: Mib(0), ..shape.clone() };
+    (hardware, rules.nearest_with_nodes(lease).cloned())
+}
+
 #[derive(Default)]
 pub struct Pass {
     pub stage: Stage,
     /// Another is due, in the batch after this one ends, so that other calls get their turn.
     pub again: bool,
-    agenda: Agenda,
+    pub agenda: Agenda,
+    pub skipped: Skipped,
     /// Those that found no room. They start to gather when someone behind them is about to get some.
     pub passed_over: BTreeSet<QueuePosition>,
-    /// How many of those want each kind of hardware, in each queue that has nodes of its own.
-    wanting: BTreeMap<(Shape, Option<Name>), usize>,
+    /// How many of those want each kind of hardware.
+    wanting: BTreeMap<Hardware, usize>,
     /// The first that waits under each quota, and its GPUs. Those behind it must leave it that much.
     first_under: BTreeMap<Ceiling, (QueuePosition, Gpus)>,
     /// Of all that it began with.
     highest_priority: Option<EffectivePriority>,
-    /// Something has been granted or claimed since it began.
-    has_granted: bool,
+    /// How many grants and claims it has made.
+    pub grants: usize,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -53,7 +70,8 @@ impl Planner {
                 self.start_pass();
             }
             match self.pass.agenda.pop() {
-                Some(place) => self.serve(place),
+                Some(Item::Job(place)) => self.serve(place),
+                Some(Item::Group(ranked)) => self.serve_group(ranked),
                 None => self.pass.stage = Stage::Done,
             }
         }
@@ -67,20 +85,41 @@ impl Planner {
         self.review_spares();
         self.review_backfill_reservations();
         self.pass = Pass { stage: Stage::UnderWay, again: self.pass.again, ..Pass::default() };
-        let mut lines = 0;
-        for (lease, since) in self.pending_jobs.heads() {
-            let place = self.order.place_of(&self.pending_jobs, &Candidate::of(&self.ledger, lease), since);
-            self.pass.highest_priority = self.pass.highest_priority.max(Some(place.effective_priority()));
-            self.pass.agenda.push(place);
-            lines += 1;
+        let mut work = self.pending_jobs.learn(&self.ledger);
+        let (ledger, pending_jobs, agenda) = (&self.ledger, &self.pending_jobs, &mut self.pass.agenda);
+        for lease in pending_jobs.claimants() {
+            agenda.push(self.order.place_of(
+                pending_jobs,
+                &Candidate::of(ledger, lease),
+                pending_jobs.ages_from(lease),
+            ));
+            work += 1;
         }
-        self.spent += lines / 16;
+        let uses_groups = pending_jobs.line_count() > self.few_lines.unwrap_or(FEW_LINES);
+        for family in pending_jobs.families() {
+            if uses_groups && family.halves.is_some() {
+                let parts = RankedGroup::all(&mut self.order, pending_jobs, ledger, family);
+                parts.into_iter().flatten().for_each(|ranked| agenda.push_group(ranked));
+            } else {
+                for line in family.lines() {
+                    let since = pending_jobs.group_ages_from(line);
+                    agenda.push(self.order.place_of(
+                        pending_jobs,
+                        &Candidate::of(ledger, &line.oldest),
+                        since,
+                    ));
+                }
+            }
+            work += 1;
+        }
+        self.pass.highest_priority = agenda.iter().map(QueuePosition::effective_priority).max();
+        self.spent += work / 16;
     }
 
     fn serve(&mut self, place: QueuePosition) {
         let Some(lease) = self.pending_job(place.id) else { return };
         // A grant puts its user and its queue further back.
-        if self.pass.has_granted
+        if self.pass.grants > 0
             && let now = self.place_of(&lease)
             && now != place
         {
@@ -138,7 +177,10 @@ impl Planner {
     pub fn place(&mut self, user: &UserName, request: &Request) -> Result<Placement, Obstacle> {
         self.spent += 1;
         self.free.observe(&request.shape);
-        if self.pass.passed_over.is_empty() && self.pass.first_under.is_empty() {
+        if self.pass.passed_over.is_empty()
+            && !self.pass.skipped.may_reserve()
+            && self.pass.first_under.is_empty()
+        {
             return self.find_placement(user, request, None);
         }
         let place = self.order.place_of(
@@ -155,7 +197,7 @@ impl Planner {
             job.is_some_and(|job| order::is_short(&Candidate::of(&self.ledger, job))).then_some(true);
         let origin = GrantOrigin { lenders, aged, is_short };
         let origin = (origin != GrantOrigin::default()).then(|| Box::new(origin));
-        self.pass.has_granted = true;
+        self.pass.grants += 1;
         self.give_up_own_reservation(lease, &slices);
         self.decide(Command::Grant { lease, slices, origin });
         if self.ledger.lease(lease).and_then(|it| it.job.as_ref()?.spec.spares).is_some() {
@@ -170,8 +212,9 @@ impl Planner {
         {
             return 0;
         }
+        let behind = self.pass.agenda.iter().map(QueuePosition::effective_priority);
         let highest_priority =
-            self.pass.agenda.iter().map(|other| other.effective_priority().min(place.rank())).max();
+            behind.chain(self.highest_skipped_behind(place)).map(|it| it.min(place.rank())).max();
         highest_priority
             .and_then(|highest_priority| u32::try_from(highest_priority - place.effective_priority()).ok())
             .unwrap_or(0)
@@ -201,9 +244,7 @@ impl Planner {
             }
             return;
         }
-        if obstacle.is_about_resources()
-            || matches!(obstacle, Obstacle::Limit { .. } | Obstacle::Reserve { .. })
-        {
+        if obstacle.keeps_its_turn() {
             self.pass_over(lease, place, obstacle.is_about_resources());
         }
     }
@@ -213,26 +254,27 @@ impl Planner {
         for way in Candidate::of(&self.ledger, lease).by_model() {
             let gpus = way.gpus();
             for ceiling in caps::ceilings(&way, &gpus) {
-                if self.pass.first_under.get(&ceiling).is_none_or(|(first, _)| place < *first) {
+                if self.is_first_under(&ceiling, &place) {
                     self.pass.first_under.insert(ceiling, (place.clone(), gpus.clone()));
                 }
             }
         }
         if lacks_resources && lease.backfill_reservation().is_none() {
-            let shape = &lease.request.shape;
-            // Shares of all sizes count as one kind. They may need other GPUs than whole requests do.
-            let gpus = if shape.gpus.is_share() { GpuNeed::Fraction(Ppm::WHOLE) } else { shape.gpus };
-            let hardware = Shape { nodes: 0, gpus, cpus: MilliCpus(0), memory: Mib(0), ..shape.clone() };
-            let rules = self.ledger.rules();
-            let with_nodes =
-                rules.along(rules.queue_node_of(lease)).rfind(|above| above.queue.nodes.is_some());
-            let wanting =
-                self.pass.wanting.entry((hardware, with_nodes.map(|above| above.name.clone()))).or_default();
+            let wanting = self.pass.wanting.entry(hardware_of(self.ledger.rules(), lease)).or_default();
             *wanting += 1;
-            if *wanting <= self.ledger.policy().sharing.gather_depth as usize + SPARE_RESERVATIONS {
+            if *wanting <= self.most_wanting() {
                 self.pass.passed_over.insert(place);
             }
         }
+    }
+
+    /// How many that want the same hardware are remembered as passed over.
+    pub(super) fn most_wanting(&self) -> usize {
+        self.ledger.policy().sharing.gather_depth as usize + SPARE_RESERVATIONS
+    }
+
+    pub(super) fn is_first_under(&self, ceiling: &Ceiling, place: &QueuePosition) -> bool {
+        self.pass.first_under.get(ceiling).is_none_or(|(first, _)| place < first)
     }
 
     fn try_claim(&mut self, lease: &Arc<Lease>, place: &QueuePosition) -> bool {
@@ -249,7 +291,7 @@ impl Planner {
                     self.takeovers.count(lease.id);
                 }
                 let search::Plan { claim, victims, displaced, right } = plan;
-                self.pass.has_granted = true;
+                self.pass.grants += 1;
                 return self.decide(Command::Claim { lease: lease.id, claim, victims, displaced, right });
             }
         }

@@ -1,6 +1,7 @@
 //! Decides who gathers room, and keeps their targets up to date.
 
 use std::collections::BTreeSet;
+use std::ops::Bound;
 use std::sync::Arc;
 
 use super::pass::Stage;
@@ -90,8 +91,10 @@ impl Planner {
     /// Before `slices` go to the request at `place`, lets the first who was passed over and could
     /// use those nodes start to gather. Returns whether one did.
     pub(crate) fn reserve_ahead_of(&mut self, place: &QueuePosition, slices: &[Slice]) -> bool {
-        let ahead: Vec<_> = self.pass.passed_over.range(..place).take(MOST_ASKED).cloned().collect();
-        for first in ahead {
+        let mut asked = None;
+        for _ in 0..MOST_ASKED {
+            let Some(first) = self.next_passed_over(asked.as_ref(), place) else { break };
+            asked = Some(first.clone());
             let lease = self.pending_job(first.id).filter(|it| it.any_claim().is_none() && it.id != place.id);
             let Some(lease) = lease else {
                 self.pass.passed_over.remove(&first);
@@ -122,6 +125,21 @@ impl Planner {
             }
         }
         false
+    }
+
+    /// The first that was passed over or skipped behind `after`, if it is ahead of `place`.
+    fn next_passed_over(
+        &mut self,
+        after: Option<&QueuePosition>,
+        place: &QueuePosition,
+    ) -> Option<QueuePosition> {
+        loop {
+            let from = after.map_or(Bound::Unbounded, Bound::Excluded);
+            let next = self.pass.passed_over.range((from, Bound::Excluded(place))).next().cloned();
+            if !self.unfold_skipped(next.as_ref().unwrap_or(place)) {
+                return next;
+            }
+        }
     }
 
     /// Whether it has started, or `None` if it must wait for those who gather already.

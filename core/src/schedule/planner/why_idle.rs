@@ -57,11 +57,10 @@ impl Planner {
 
     /// The first job of each line that is to be tried, with the number of jobs that it stands for.
     fn largest_lines(&self) -> Vec<(Arc<Lease>, u64)> {
-        let claimants =
-            self.pending_jobs.heads().take(MOST_LINES).filter(|(head, _)| head.any_claim().is_some());
+        let claimants = self.pending_jobs.claimants().take(MOST_LINES);
         let plain =
             self.pending_jobs.lines().take(MOST_LINES).map(|((head, _), all)| (head, all.len() as u64));
-        let mut lines: Vec<_> = claimants.map(|(head, _)| (head, 1)).chain(plain).collect();
+        let mut lines: Vec<_> = claimants.map(|head| (head, 1)).chain(plain).collect();
         // A backfill reservation is the likeliest cause of idle GPUs, however small its job is.
         lines.sort_by_key(|&(head, jobs)| {
             (head.backfill_reservation().is_none(), Reverse((gpus_of(head, jobs), jobs)), head.id)

@@ -213,6 +213,19 @@ impl<'a> Preemptor<'a> {
         None
     }
 
+    /// Whether some job of the group that the preemptor stands for may have a [`Preemptor::right`] against `other`.
+    /// The jobs differ in when they came, and in whether they have lent a backfill reservation that has since ended.
+    pub fn group_may_take(&self, other: &Lease) -> bool {
+        let ledger = self.candidate.ledger;
+        let origin = other.held().and_then(|grant| grant.origin.as_deref());
+        let mut lenders = origin.iter().flat_map(|origin| &origin.lenders).filter_map(|&id| ledger.lease(id));
+        match self.judge(other) {
+            Ruling::Allowed(_) | Ruling::Shielded(_, Shield::AgedPast) => true,
+            Ruling::Shielded(..) => self.right(other).is_some(),
+            Ruling::NoRight => lenders.any(|lender| lender.wants_resources() && lender.any_claim().is_none()),
+        }
+    }
+
     /// Whether guarantees and reserves let the preemptor take all of `others` together.
     pub fn may_take<'o>(&self, others: impl Iterator<Item = &'o Lease> + Clone) -> bool {
         !self.cuts_into_a_reserve(others.clone()) && !self.cuts_into_a_guarantee(others)

@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::rules::{Ground, Preemptor, grounds};
-use super::victims::{Opening, earliest, opening, work_at_risk};
+use super::victims::{Opening, earliest, may_open, opening, work_at_risk};
 use super::{cycles, defragment};
 use crate::ledger::{Ledger, WhatIf};
 use crate::model::{Claim, Lease, LeaseId, NodeName, Right, Slice, Time};
@@ -45,6 +45,31 @@ pub fn plan(free: &Free, tiers: &TierIndex, candidate: &Candidate<'_>, alarm: &C
                 recall(&preemptor, &first).or_else(|| search(&preemptor, free, tiers, &first))
             };
             attempt().or_else(|| preemptor.is_wary.get().then(attempt)?)
+        })
+    })
+}
+
+/// Whether [`plan`] is certain to find nothing for any job of the group that `candidate` stands for.
+pub fn is_hopeless(free: &Free, tiers: &TierIndex, candidate: &Candidate<'_>, alarm: &Cell<Time>) -> bool {
+    let lacks_nodes = |preemptor: &Preemptor<'_>| {
+        let (ledger, shape) = (preemptor.candidate.ledger, &*preemptor.candidate.shape);
+        let opens = |name: &NodeName| may_open(preemptor, ledger.node(name)?).then(|| name.clone());
+        let found = tiers
+            .open_to(preemptor.reach())
+            .flat_map(|(_, index)| index.search(shape, shape.nodes as usize, opens));
+        found.collect::<BTreeSet<_>>().len() < shape.nodes as usize
+    };
+    candidate.by_model().iter().all(|candidate| {
+        grounds(candidate, free).all(|ground| {
+            let preemptor = Preemptor::new(candidate, ground, alarm);
+            match caps::check_without(candidate, &candidate.gpus(), Some(&[])) {
+                Ok(()) => lacks_nodes(&preemptor),
+                Err(Obstacle::Limit { .. }) if matches!(ground, Ground::Usual) => tiers
+                    .lower_priority_under(&candidate.queue_node.path[0], preemptor.reach())
+                    .next()
+                    .is_none(),
+                Err(_) => true,
+            }
         })
     })
 }

@@ -136,6 +136,26 @@ pub fn opening<'a>(
     reserved::barring_after(candidate, &state.node, opening.due - ledger.now()).is_none().then_some(opening)
 }
 
+/// Whether there may be an [`opening`] for some job of the group that the preemptor stands for.
+pub fn may_open(preemptor: &Preemptor<'_>, state: &NodeState) -> bool {
+    let (candidate, ledger, node) = (preemptor.candidate, preemptor.candidate.ledger, &state.node);
+    if !filter::admits(candidate, state) {
+        return false;
+    }
+    let mut room = ledger.availability_profile(state, WhatIf::default()).settled();
+    let others = ledger.holders(state).filter(|it| it.is_running()).chain(ledger.claimants(state));
+    let mut has_victims = false;
+    for slice in others.filter(|it| preemptor.group_may_take(it)).filter_map(|it| it.slice_on(&node.name)) {
+        room.give(node, slice);
+        has_victims = true;
+    }
+    // For CPU-only work fewer victims may be enough where all are not, since a freed GPU keeps CPUs.
+    match has_victims && candidate.shape.gpus.devices() == 0 {
+        true => room.can_fit(node, &candidate.shape),
+        false => candidate.bounds(state, Way::ByRight).fits(&room),
+    }
+}
+
 /// The first time from which the node has a slice for the preemptor, and that slice.
 pub fn earliest(preemptor: &Preemptor<'_>, state: &NodeState, what_if: WhatIf<'_>) -> Option<(Time, Slice)> {
     let (now, bounds) = (preemptor.candidate.ledger.now(), preemptor.candidate.bounds(state, Way::ByRight));

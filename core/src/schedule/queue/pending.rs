@@ -4,10 +4,12 @@ use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use super::families::Families;
+use super::group::Group;
 use crate::ledger::Ledger;
 use crate::model::{
-    Avoid, DEFAULT_QUEUE, GpuUuid, Lease, LeaseId, Name, NodeName, Priority, Request, Rules, Span, Time,
-    UserName,
+    Avoid, DEFAULT_QUEUE, GpuNeed, GpuUuid, Lease, LeaseId, Mib, MilliCpus, Name, NodeName, Priority,
+    Request, Rules, Span, Time, UserName,
 };
 use crate::schedule::prediction::Prediction;
 
@@ -18,7 +20,7 @@ const MOST_STARTS: usize = 16;
 
 /// Pending jobs that all fit or all do not.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
-struct Kind {
+pub(super) struct Kind {
     user: UserName,
     /// Without what does not bear on that.
     request: Request,
@@ -36,6 +38,21 @@ struct Kind {
     length_class: Option<u8>,
 }
 
+impl Kind {
+    /// Says only which amounts are asked for, since one that is not has a default.
+    pub(super) fn without_amounts(lease: &Lease) -> Kind {
+        let mut kind = kind_of(lease);
+        let Request { shape, time_limit, .. } = &mut kind.request;
+        shape.cpus = MilliCpus(shape.cpus.0.min(1));
+        shape.memory = Mib(shape.memory.0.min(1));
+        if let GpuNeed::Memory(amount) = &mut shape.gpus {
+            *amount = Mib(0);
+        }
+        *time_limit = time_limit.map(|_| Span(0));
+        kind
+    }
+}
+
 #[derive(Debug, Default)]
 struct Line {
     plain: BTreeMap<LeaseId, Arc<Lease>>,
@@ -44,6 +61,20 @@ struct Line {
     /// None of them ages from before this. Each grant takes its expected run time off their age, so that a
     /// long backlog that keeps moving does not come to outrank everyone. Another leader does not know it.
     moved: Time,
+}
+
+impl Line {
+    /// Makes a change, and keeps the line's entry in `families` up with it.
+    fn change(&mut self, families: &mut Families, change: impl FnOnce(&mut Line)) {
+        let entry = |line: &Line| line.plain.values().next().map(|head| (head.clone(), line.moved));
+        let before = entry(self);
+        change(self);
+        let after = entry(self);
+        if before.as_ref().zip(after.as_ref()).is_none_or(|(a, b)| !Arc::ptr_eq(&a.0, &b.0) || a.1 != b.1) {
+            before.iter().for_each(|(head, _)| families.remove(head));
+            after.iter().for_each(|(head, moved)| families.insert(head, waits_from(head).max(*moved)));
+        }
+    }
 }
 
 /// A priority that was asked for, with the class and the queue that may add to it.
@@ -64,6 +95,10 @@ struct Backlog {
 pub struct PendingJobs {
     lines: BTreeMap<Kind, Line>,
     backlogs: BTreeMap<UserName, Backlog>,
+    /// The first job without a claim of each line.
+    families: Families,
+    /// The jobs with a claim of all lines.
+    claimants: BTreeMap<LeaseId, Arc<Lease>>,
 }
 
 /// A pending job, and the time from which it ages.
@@ -75,7 +110,7 @@ fn kind_of(lease: &Lease) -> Kind {
         user: lease.user.clone(),
         request: Request { name: None, project: None, ttl: Span(0), grace: None, ..(*lease.request).clone() },
         grace: lease.grace,
-        throttled_array: job.and_then(|job| job.throttle()).map(|(array, _)| array),
+        throttled_array: lease.throttled_array(),
         is_attached: job.is_some_and(|job| job.spec.is_attached),
         length_class: job.and_then(|job| job.length_class),
         preemptions: job.map_or(0, |job| job.preemptions),
@@ -128,9 +163,12 @@ fn asked_by(lease: &Lease) -> Option<Asked> {
 }
 
 impl Backlog {
+    fn moved_before(&self, id: LeaseId) -> Time {
+        self.starts.range(..id).next_back().map_or(Time(0), |(_, &moved)| moved)
+    }
+
     fn ages_from(&self, lease: &Lease) -> Time {
-        let moved = self.starts.range(..lease.id).next_back().map_or(Time(0), |(_, &moved)| moved);
-        waits_from(lease).max(moved)
+        waits_from(lease).max(self.moved_before(lease.id))
     }
 
     fn insert(&mut self, lease: &Arc<Lease>) {
@@ -172,12 +210,15 @@ impl PendingJobs {
             return None;
         };
         let line = entry.get_mut();
-        if line.plain.remove(&lease.id).or_else(|| line.claimants.remove(&lease.id)).is_some() {
-            self.backlogs.get_mut(&lease.user).expect("each waiter is in a backlog").remove(lease, start);
-        }
-        if let Some(start) = start {
-            line.moved = start.moves(line.moved.max(waits_from(lease)));
-        }
+        self.claimants.remove(&lease.id);
+        line.change(&mut self.families, |line| {
+            if line.plain.remove(&lease.id).or_else(|| line.claimants.remove(&lease.id)).is_some() {
+                self.backlogs.get_mut(&lease.user).expect("each waiter is in a backlog").remove(lease, start);
+            }
+            if let Some(start) = start {
+                line.moved = start.moves(line.moved.max(waits_from(lease)));
+            }
+        });
         let moved = line.moved;
         if line.plain.is_empty() && line.claimants.is_empty() {
             entry.remove();
@@ -188,6 +229,7 @@ impl PendingJobs {
     fn forget_if_empty(&mut self, user: &UserName) {
         if self.backlogs.get(user).is_some_and(|backlog| backlog.pending_jobs == 0) {
             self.backlogs.remove(user);
+            self.families.forget(user);
         }
     }
 
@@ -202,8 +244,13 @@ impl PendingJobs {
         let moved = before.and_then(|before| self.take(before, Start::of(ledger, after))).unwrap_or_default();
         if after.wants_resources() {
             let line = self.lines.entry(kind_of(after)).or_insert_with(|| Line { moved, ..Line::default() });
-            let has_claim = after.any_claim().is_some();
-            if has_claim { &mut line.claimants } else { &mut line.plain }.insert(after.id, after.clone());
+            if after.any_claim().is_some() {
+                line.claimants.insert(after.id, after.clone());
+                self.claimants.insert(after.id, after.clone());
+            } else {
+                self.families.learn_of(ledger, &after.user);
+                line.change(&mut self.families, |line| drop(line.plain.insert(after.id, after.clone())));
+            }
             self.backlogs.entry(after.user.clone()).or_default().insert(after);
         }
         self.forget_if_empty(&after.user);
@@ -220,11 +267,10 @@ impl PendingJobs {
         if rules.queues().nth(1).is_none() {
             return [(DEFAULT_QUEUE.into(), self.backlogs.len() as u64)].into();
         }
-        let account = |kind: &'_ Kind| {
-            (&rules.queue_of(&kind.user, kind.request.queue.as_ref()).name, kind.user.clone())
-        };
+        let samples = self.families().map(|family| &family.oldest).chain(self.claimants.values());
+        let accounts = samples.map(|lease| (&rules.queue_node_of(lease).name, &lease.user));
         let mut users = BTreeMap::new();
-        for (queue, _) in self.lines.keys().map(account).collect::<BTreeSet<_>>() {
+        for (queue, _) in accounts.collect::<BTreeSet<_>>() {
             *users.entry(queue.clone()).or_default() += 1;
         }
         users
@@ -235,11 +281,30 @@ impl PendingJobs {
         self.backlogs.values().map(|backlog| backlog.pending_jobs).sum()
     }
 
-    /// Those that are worth trying.
-    pub fn heads(&self) -> impl Iterator<Item = Waiter<'_>> {
-        self.lines.values().flat_map(|line| {
-            line.claimants.values().chain(line.plain.values().next()).map(|it| self.pending_job(line, it))
-        })
+    pub fn line_count(&self) -> usize {
+        self.lines.len()
+    }
+
+    /// The jobs with a claim or a backfill reservation.
+    pub fn claimants(&self) -> impl Iterator<Item = &Arc<Lease>> {
+        self.claimants.values()
+    }
+
+    /// Sorts the lines into families by the jobs that have ended since the last call. Returns how many have moved.
+    pub fn learn(&mut self, ledger: &Ledger) -> usize {
+        self.families.learn(ledger)
+    }
+
+    /// Together they have the first job without a claim of each line.
+    pub fn families(&self) -> impl Iterator<Item = &Arc<Group>> {
+        self.families.all()
+    }
+
+    /// A time before which none of the group's jobs ages. For a single line it is exact.
+    pub fn group_ages_from(&self, group: &Group) -> Time {
+        let moved =
+            self.backlogs.get(&group.oldest.user).map(|backlog| backlog.moved_before(group.oldest.id));
+        group.ages_from.max(moved.unwrap_or_default())
     }
 
     /// Each line: its first without a claim, and all without one.
@@ -285,7 +350,16 @@ impl PendingJobs {
                 backlog.by_priority.values().map(BTreeMap::len).collect::<Vec<_>>(),
             )
         };
+        let heads = || self.lines.values().filter_map(|line| line.plain.values().next());
+        let in_families = self.families().flat_map(Group::heads);
+        let pointers = |leases: &mut dyn Iterator<Item = &Arc<Lease>>| {
+            let mut all: Vec<_> = leases.map(Arc::as_ptr).collect();
+            all.sort();
+            all
+        };
         self.lines.keys().eq(other.lines.keys())
+            && self.claimants.keys().eq(other.claimants.keys())
+            && pointers(&mut heads()) == pointers(&mut { in_families })
             && self.backlogs.iter().map(counts).eq(other.backlogs.iter().map(counts))
             && self.lines.values().map(ids).eq(other.lines.values().map(ids))
     }

@@ -157,6 +157,23 @@ impl Free {
         slice.map(|slice| vec![slice])
     }
 
+    /// Whether [`Free::choose`] would find slices. It compares no prices.
+    pub fn has_room(
+        &self,
+        ledger: &Ledger,
+        shape: &Shape,
+        mut usable_resources: impl FnMut(&NodeState) -> Option<Resources>,
+    ) -> bool {
+        if shape.within.is_some() {
+            return self.choose(ledger, shape, &[], &[], usable_resources).is_some();
+        }
+        let fits = |name: &NodeName| {
+            let state = ledger.node(name)?;
+            usable_resources(state)?.can_fit(&state.node, shape).then_some(())
+        };
+        self.index.search(shape, shape.nodes as usize, fits).len() == shape.nodes as usize
+    }
+
     fn choose_one<'a>(
         &self,
         shape: &Shape,

@@ -40,8 +40,7 @@ impl Planner {
         gpus: Vec<GpuUuid>,
         counts_as_failure: bool,
     ) {
-        let has_witnesses =
-            self.pending_jobs.heads().next().is_some() || jobs_in(self.failure_records.on(node)) > 1;
+        let has_witnesses = self.pending_jobs.line_count() > 0 || jobs_in(self.failure_records.on(node)) > 1;
         let until = match counts_as_failure && has_witnesses && self.could_run_beside(lease, node, &gpus) {
             true => self.ledger.now() + self.ledger.policy().devices.health.avoid,
             false => Time(0),
