@@ -2,6 +2,7 @@
 
 mod bare;
 mod cluster;
+mod distinct;
 mod etcd;
 mod etcd_api;
 mod failover;
@@ -44,6 +45,7 @@ enum Part {
     Steps,
     Restart,
     Scale,
+    Distinct,
     Openb,
     Agent,
     Soak,
@@ -125,6 +127,7 @@ async fn main() -> Result<()> {
             Part::Steps => steps::run(&args).await,
             Part::Restart => restart::run(&args).await,
             Part::Scale => scale::run(&args).await,
+            Part::Distinct => distinct::run(&args).await,
             Part::Openb => openb::run(&args).await,
             Part::Agent => jobs::agent().await,
             Part::Soak => soak::run(args.calls).await,
