@@ -6,9 +6,8 @@
 mod accounts;
 mod agents;
 mod changes;
-mod errors;
 mod fleet;
-mod headers;
+mod grpc;
 mod job_tokens;
 mod jobs;
 pub mod json;
@@ -23,7 +22,6 @@ mod snapshots;
 mod steps;
 pub mod streams;
 mod tokens;
-mod verbatim;
 
 pub use accounts::{queue_state_to, reserve_to, usage_to};
 pub use agents::activity::{activity_to, monitoring_from};
@@ -32,15 +30,16 @@ pub use agents::{
     wanted_to,
 };
 pub use changes::{requeue_from, update_from};
-pub use errors::{
+pub use fleet::{hardware_from, identifier, labels_from, node_from, node_to};
+pub use grpc::errors::{
     come_back_after, in_doubt, is_unapplied, never_connected, refusal_in, retry_after, root_cause,
     unavailable, unbundled,
 };
-pub use fleet::{hardware_from, identifier, labels_from, node_from, node_to};
-pub use headers::{
+pub use grpc::headers::{
     CA_HEADER, CA_REVISION_HEADER, GENERATION_HEADER, LEADER_HEADER, MEMBERS_HEADER, RECEIPT_HEADER,
     headers_from, headers_to,
 };
+pub use grpc::verbatim::Verbatim;
 pub use job_tokens::{Bearer, JobToken};
 pub use jobs::recovery::spare_to;
 pub use jobs::{check_errand, check_mount, job_from, shell_quoted, used_to};
@@ -60,7 +59,6 @@ pub use steps::{STEP_TASKS_PER_NODE, TASKS_PER_STEP};
 pub use tokens::{
     audit_entry_to, credential_from, credential_to, hash_secret, invitation_to, login_from, secret_from,
 };
-pub use verbatim::Verbatim;
 
 use crate::model::{Invalid, Mib, MilliCpus, Ppm, Span, limits};
 

@@ -7,8 +7,8 @@ use gpulease_core::grpc::REFUSAL_HEADER;
 use tonic::metadata::MetadataValue;
 use tonic::{Code, Status};
 
-use super::api;
 use crate::model::{Refusal, RefusalKind};
+use crate::wire::api;
 
 /// Is `none` on an UNAVAILABLE that is known to have changed nothing.
 const EFFECT_HEADER: &str = "gpulease-effect";
