@@ -4,6 +4,7 @@ use std::ffi::CString;
 use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
+use std::sync::Once;
 
 use nix::unistd::{Gid, Uid, User, getgrouplist, initgroups, setgid, setuid};
 use serde::{Deserialize, Serialize};
@@ -63,6 +64,15 @@ impl Account {
         let listed =
             CString::new(&*self.name).ok().and_then(|name| getgrouplist(&name, self.gid.into()).ok());
         listed.unwrap_or_else(|| vec![self.gid.into()])
+    }
+
+    /// Loads the libraries that find an account's groups. Otherwise each job's process loads them anew in
+    /// [`Account::assume`], which takes as long as a short job does.
+    pub(super) fn load_group_libraries() {
+        static LOADED: Once = Once::new();
+        if Uid::effective().is_root() {
+            LOADED.call_once(|| drop(Account::own().groups()));
+        }
     }
 
     pub(super) fn make_private_dir(&self, path: &Path) -> io::Result<()> {

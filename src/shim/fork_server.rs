@@ -19,6 +19,7 @@ use nix::sys::signal::{SigHandler, Signal, signal};
 use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
 use nix::unistd::{Pid, chdir, close, dup2_stdin, fchdir, setsid};
 
+use super::account::Account;
 use super::cgroup::scope;
 use super::fork::{close_others, fork};
 use super::record::{Ending, Record};
@@ -135,6 +136,8 @@ fn await_attempt(offers: &UnixStream) -> io::Result<Option<Attempt>> {
     chdir("/")?;
     // A signal that came for the last attempt, or comes now, must not reach the next.
     signals::blocked().thread_unblock()?;
+    // Here, where a directory server that hangs holds up no attempt.
+    Account::load_group_libraries();
     let (ours, theirs) = UnixStream::pair()?;
     descriptors::send(offers, &[theirs.into()])?;
     receive(ours)
