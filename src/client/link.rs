@@ -1,7 +1,7 @@
 //! The connection to one coordinator.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::{Duration, Instant};
 
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
@@ -17,6 +17,8 @@ use crate::wire::unavailable;
 
 /// A larger call goes alone, so that a full bundle fits in a message.
 const CALL_BYTES: usize = limits::MESSAGE_BYTES / limits::REQUESTS_PER_CALL / 2;
+/// Calls go alone for this long after a stream was refused.
+const REFUSAL_HOLDS: Duration = Duration::from_secs(60);
 
 pub(super) struct Link {
     pub address: String,
@@ -24,10 +26,14 @@ pub(super) struct Link {
     pub lookout: Lookout,
     /// Renewals have a stream of their own, so that they never wait behind requests.
     streams: [Mutex<Option<BundleStream>>; 2],
-    /// The leader was of a release without streams of bundles, as it may be during an upgrade.
-    lacks_streams: AtomicBool,
+    /// When the leader last refused a stream of bundles, as one that has yet to be upgraded does.
+    stream_refused_at: Mutex<Option<Instant>>,
     /// The channel's. A caller's own might end before a stream does, which would leave all later calls waiting.
     runtime: Handle,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
 }
 
 impl Link {
@@ -37,18 +43,19 @@ impl Link {
             channel,
             lookout: Lookout::default(),
             streams: Default::default(),
-            lacks_streams: false.into(),
+            stream_refused_at: Mutex::default(),
             runtime: Handle::current(),
         })
     }
 
     pub async fn send(self: Arc<Link>, request: Request<Call>) -> Answer {
-        if request.get_ref().encoded_len() > CALL_BYTES || self.lacks_streams.load(Relaxed) {
+        let is_refused = lock(&self.stream_refused_at).is_some_and(|at| at.elapsed() < REFUSAL_HOLDS);
+        if is_refused || request.get_ref().encoded_len() > CALL_BYTES {
             return Box::pin(self.send_alone(request)).await;
         }
         match self.stream(request).await.map_err(|_| Status::unavailable("the call was dropped"))? {
             Err(status) if status.code() == Code::Unimplemented => {
-                self.lacks_streams.store(true, Relaxed);
+                *lock(&self.stream_refused_at) = Some(Instant::now());
                 Err(unavailable("the leader takes no stream of bundles"))
             }
             answer => answer,
@@ -57,7 +64,7 @@ impl Link {
 
     fn stream(&self, request: Request<Call>) -> oneshot::Receiver<Answer> {
         let is_renewal = matches!(request.get_ref(), Call::Renew(_));
-        let mut open = self.streams[usize::from(is_renewal)].lock().unwrap_or_else(|it| it.into_inner());
+        let mut open = lock(&self.streams[usize::from(is_renewal)]);
         let request = match open.as_ref() {
             Some(stream) => match stream.send(request) {
                 Ok(answer) => return answer,

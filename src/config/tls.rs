@@ -60,7 +60,7 @@ pub fn is_coordinator(cert: &CertificateDer<'_>, cluster: &str) -> bool {
 
 type Checked<T> = Result<T, Box<dyn std::error::Error>>;
 
-/// ring's, with X25519 as the first choice. Its own first choice is P-384, which makes a handshake several times the work.
+/// ring's, with X25519 as the first choice in place of P-384, which is ten times the work.
 #[expect(deprecated, reason = "ring has no post-quantum key exchange")]
 pub fn provider() -> Arc<CryptoProvider> {
     let mut provider = crypto::ring::default_provider();
@@ -165,7 +165,10 @@ pub fn server(
         .build()?;
     let for_host =
         for_host.map(|(host, keyed)| certified(&keyed).map(|key| (host.into(), key))).transpose()?;
-    let mut config = ServerConfig::builder_with_provider(provider())
+    let mut cheap = Arc::unwrap_or_clone(provider());
+    // rustls would make every client use P-384, and a new leader must take a whole fleet's connections in seconds.
+    cheap.kx_groups.retain(|group| group.name() != NamedGroup::secp384r1);
+    let mut config = ServerConfig::builder_with_provider(cheap.into())
         .with_safe_default_protocol_versions()?
         .with_client_cert_verifier(peers)
         .with_cert_resolver(Arc::new(Certificates { own: certified(own)?, for_host, dashboard }));

@@ -25,6 +25,7 @@ use openraft::raft::TransferLeaderRequest;
 use tokio::sync::watch;
 use tokio::time::{MissedTickBehavior, timeout};
 
+use super::member::ROUND_TRIP_BEATS;
 use super::network::contact::Heard;
 use super::{Lane, LogId, Member, Vote, pb};
 use crate::wire::never_connected;
@@ -178,7 +179,8 @@ impl Member {
         let ask = async |id| {
             let mut peer = self.peers.client(id, Lane::Questions)?;
             let question = peer.check_leader(pb::CheckLeaderRequest { leader: Some(leader.into()) });
-            let answer = timeout(2 * self.heartbeat, question).await.ok()?.ok()?.into_inner();
+            let answer =
+                timeout((ROUND_TRIP_BEATS + 1) * self.heartbeat, question).await.ok()?.ok()?.into_inner();
             answer.is_lost.then(|| Witness {
                 id,
                 last: answer.last.map(Into::into),

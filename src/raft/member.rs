@@ -28,7 +28,7 @@ use crate::model::planted::Bug;
 /// How long a quorum has to confirm a leader, in heartbeats.
 const CONFIRM_BEATS: u32 = 12;
 /// The longest round trip between coordinators, in heartbeats. The answer to a heartbeat or a ballot counts for so long.
-const ROUND_TRIP_BEATS: u32 = 5;
+pub(super) const ROUND_TRIP_BEATS: u32 = 5;
 /// For so many heartbeats after a quorum has answered a leader, openraft takes its writes and refuses votes for others.
 /// A follower has one heartbeat at a time to answer, so the latest one answered may have been sent two round trips ago.
 const LEASE_BEATS: u32 = 2 * ROUND_TRIP_BEATS;

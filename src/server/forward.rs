@@ -7,7 +7,9 @@ use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use futures_util::future::BoxFuture;
-use futures_util::{FutureExt, TryFutureExt};
+use futures_util::{FutureExt, StreamExt, TryFutureExt};
+use http_body_util::{BodyStream, StreamBody};
+use hyper::body::Body as _;
 use tokio::sync::OwnedSemaphorePermit;
 use tonic::body::Body;
 use tonic::codegen::http::{HeaderMap, HeaderValue, Request, Response};
@@ -92,6 +94,15 @@ impl<S: Local> Service<Request<Body>> for Forward<S> {
             response
         };
         answering.map_ok(with_news).boxed()
+    }
+}
+
+fn until(end: BoxFuture<'static, ()>, body: Body) -> Body {
+    // An answer that is all in its headers must stay so.
+    if body.is_end_stream() {
+        body
+    } else {
+        Body::new(StreamBody::new(BodyStream::new(body).take_until(end)))
     }
 }
 
@@ -192,11 +203,16 @@ impl<S: Local> Forward<S> {
         let known = routes.wait_for(|route| *route != Route::Unknown).map(|route| route.map(|route| *route));
         match tokio::time::timeout(ELECTION_WAIT, known).await {
             Ok(Ok(Route::Here)) => Ok(self.answer(request).await),
-            Ok(Ok(Route::Leader(id))) if !request.headers().contains_key(FORWARDED) => tokio::select! {
-                response = self.pass_on(request, id) => response,
+            Ok(Ok(Route::Leader(id))) if !request.headers().contains_key(FORWARDED) => {
+                let stays_open = request.uri().path().ends_with("/StreamBundles");
                 // A leader that is cut off would keep the caller waiting for nothing.
-                _ = routes.changed() => Err(Status::unavailable("the leader changed during the call")),
-            },
+                let mut changed = async move { drop(routes.changed().await) }.boxed();
+                let response = tokio::select! {
+                    response = self.pass_on(request, id) => response?,
+                    () = &mut changed => return Err(Status::unavailable("the leader changed during the call")),
+                };
+                Ok(if stays_open { response.map(|body| until(changed, body)) } else { response })
+            }
             Ok(Ok(Route::Leader(_))) => Err(unavailable("the leader has changed")),
             _ => Err(unavailable(NO_LEADER)),
         }

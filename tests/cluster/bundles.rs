@@ -2,10 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use futures_util::FutureExt;
 use futures_util::future::join_all;
+use futures_util::{FutureExt, StreamExt, stream};
+use gpulease::api::broker_client::BrokerClient;
 use gpulease::api::bundled_call::Call;
 use gpulease::api::{self, Request};
+use gpulease::config::tls;
 use gpulease::model::limits;
 use gpulease::{Client, Error, RefusalKind};
 use nix::sys::signal::Signal;
@@ -107,6 +109,37 @@ async fn an_open_stream_follows_the_lead_through_one_address_and_ends_with_its_t
         matches!(&refused, Err(Error::Refused(it)) if it.kind == RefusalKind::Unauthenticated),
         "{refused:?}"
     );
+}
+
+#[tokio::test]
+async fn a_stream_through_a_follower_ends_when_the_leader_stalls_and_a_bad_bundle_ends_one_last() {
+    let cluster = Cluster::new("--no-agent --simulate 8xT4");
+    let (config, leader) = (cluster.config(), cluster.leader());
+    let follower =
+        tls::user_endpoint(&config.endpoints[leader as usize % 3], &config.ca).unwrap().connect_lazy();
+    let open = async |sizes: &[usize]| {
+        let bundles = sizes.iter().map(|&size| {
+            let (mut bundle, mut call) = (api::StreamedBundle::default(), api::BundledCall::default());
+            call.call = acquire(1.0);
+            bundle.calls = vec![call; size];
+            bundle
+        });
+        let mut request = tonic::Request::new(stream::iter(Vec::from_iter(bundles)).chain(stream::pending()));
+        request.metadata_mut().insert("authorization", format!("Bearer {}", config.token).parse().unwrap());
+        let mut answers =
+            BrokerClient::new(follower.clone()).stream_bundles(request).await.unwrap().into_inner();
+        assert!(answers.message().await.unwrap().unwrap().answers[0].lease.is_some());
+        answers
+    };
+    cluster.await_agreement();
+    assert_eq!(open(&[1, 0]).await.message().await.unwrap_err().code(), Code::InvalidArgument);
+
+    let mut answers = open(&[1]).await;
+    cluster.signal(leader, Signal::SIGSTOP);
+    let end = answers.message().await;
+    cluster.signal(leader, Signal::SIGCONT);
+    // The follower's connection to the leader would time out too, but seconds later and with a reset.
+    assert!(end.as_ref().err().is_none_or(|status| !status.message().contains("h2")), "{end:?}");
 }
 
 #[test]

@@ -1,9 +1,13 @@
 //! The calls that clients make by the thousand: acquire, renew and release, alone, in a bundle or in a stream of bundles.
 
+use std::future::ready;
+use std::task::Poll;
+
 use futures_util::future::join_all;
-use futures_util::stream::BoxStream;
-use futures_util::{FutureExt, StreamExt, TryStreamExt};
+use futures_util::stream::{self, BoxStream};
+use futures_util::{FutureExt, StreamExt};
 use prost::Message;
+use tokio::sync::mpsc;
 use tonic::codegen::http::header::AUTHORIZATION;
 use tonic::codegen::http::{HeaderMap, HeaderValue};
 use tonic::{Code, Request, Result, Status, Streaming};
@@ -86,20 +90,23 @@ impl Coordinator {
         let (own, mut route) = (self.clone(), self.route.clone());
         let token = call.metadata().as_ref().get(AUTHORIZATION).cloned();
         let deposed = async move { route.wait_for(|route| *route != Route::Here).map(drop).await };
-        let answer = move |bundle| own.clone().answer_streamed(token.clone(), bundle);
-        call.into_inner()
-            .take_until(deposed)
-            .map_ok(answer)
-            .try_buffer_unordered(limits::OPEN_BUNDLES)
-            .boxed()
+        // A bad message ends the stream in the same way, and its error comes last.
+        let (fault, mut faults) = mpsc::unbounded_channel();
+        let checked = move |bundle: Result<api::StreamedBundle>| {
+            let bundle = bundle.and_then(|bundle| Ok(check_size(&bundle.calls).map(|_| bundle)?));
+            ready(bundle.map_err(|status| fault.send(status)).ok())
+        };
+        let bundles = call.into_inner().take_until(deposed).scan(checked, |checked, bundle| checked(bundle));
+        let answering = bundles.map(move |bundle| own.clone().answer_streamed(token.clone(), bundle));
+        let fault = stream::poll_fn(move |_| Poll::Ready(faults.try_recv().ok().map(Err)));
+        answering.buffer_unordered(limits::OPEN_BUNDLES).map(Ok).chain(fault).boxed()
     }
 
     async fn answer_streamed(
         self,
         token: Option<HeaderValue>,
         api::StreamedBundle { number, calls, headers }: api::StreamedBundle,
-    ) -> Result<api::StreamedAnswers> {
-        check_size(&calls)?;
+    ) -> api::StreamedAnswers {
         let mut shown = wire::headers_from(headers);
         shown.extend(token.map(|token| (AUTHORIZATION, token)));
         let answers = async {
@@ -113,6 +120,6 @@ impl Coordinator {
         let mut told = HeaderMap::new();
         self.add_position(&mut told);
         self.add_news(ca_revision_in(&shown), &mut told);
-        Ok(api::StreamedAnswers { number, answers, headers: wire::headers_to(&told) })
+        api::StreamedAnswers { number, answers, headers: wire::headers_to(&told) }
     }
 }

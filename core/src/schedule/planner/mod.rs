@@ -143,7 +143,7 @@ impl Planner {
         if self.is_mid_pass()
             && matches!(command, Command::Claim { .. } | Command::Gather { claim: None, .. })
         {
-            self.retry_skipped();
+            self.pass.skipped.need_retry = true;
         }
         let may_change_calendar_state = matches!(command, Command::SetPolicy(_) | Command::Upgrade(_));
         if let Command::Withdraw { unit: Unit::Node(name), .. } = &command {

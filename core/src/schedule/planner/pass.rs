@@ -69,6 +69,7 @@ impl Planner {
             if self.pass.stage == Stage::Due {
                 self.start_pass();
             }
+            self.retry_skipped_if_needed();
             match self.pass.agenda.pop() {
                 Some(Item::Job(place)) => self.serve(place),
                 Some(Item::Group(ranked)) => self.serve_group(ranked),

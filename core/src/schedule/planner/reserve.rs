@@ -119,6 +119,7 @@ impl Planner {
                     // Others keep it out for now. Those behind it must not get in first.
                     None => {
                         self.pass.passed_over.split_off(&first);
+                        self.pass.skipped.keep_out_from(&first);
                         return false;
                     }
                 }

@@ -29,11 +29,19 @@ pub struct Skipped {
     others: Vec<RankedGroup>,
     /// How many lines that want each kind of hardware have been taken out of their groups.
     wanting: BTreeMap<Hardware, usize>,
+    /// A claim has left something over, or a backfill reservation has ended, so they may fit after all.
+    pub need_retry: bool,
 }
 
 impl Skipped {
     pub fn may_reserve(&self) -> bool {
         !self.in_order.is_empty()
+    }
+
+    /// None from `place` on gets a backfill reservation in this pass.
+    pub fn keep_out_from(&mut self, place: &QueuePosition) {
+        let behind = self.in_order.split_off(&(place.clone(), false));
+        self.others.extend(behind.into_values().map(|(ranked, _)| ranked));
     }
 
     fn insert(&mut self, ranked: RankedGroup, grants: usize) {
@@ -119,8 +127,11 @@ impl Planner {
             })
     }
 
-    /// A claim leaves something over, or a backfill reservation has ended, so the skipped groups may fit after all.
-    pub(super) fn retry_skipped(&mut self) {
+    /// Not while a job is being tried, since that job must still leave the skipped groups their turn.
+    pub(super) fn retry_skipped_if_needed(&mut self) {
+        if !std::mem::take(&mut self.pass.skipped.need_retry) {
+            return;
+        }
         let Skipped { in_order, others, latest, .. } = &mut self.pass.skipped;
         *latest = None;
         let in_order = std::mem::take(in_order).into_values().map(|(ranked, _)| ranked);
@@ -165,7 +176,12 @@ impl Planner {
 
     fn has_job_behind(&self, ranked: &RankedGroup, place: &QueuePosition) -> bool {
         let halves = || ranked.halves(&self.pending_jobs, &self.ledger).into_iter().rev().flatten();
-        ranked.place > *place || halves().any(|half| self.has_job_behind(&half, place))
+        if ranked.is_ahead_of.borrow().as_ref().is_some_and(|known| known <= place) {
+            return false;
+        }
+        let has_one = ranked.place > *place || halves().any(|half| self.has_job_behind(&half, place));
+        ranked.is_ahead_of.replace((!has_one).then(|| place.clone()));
+        has_one
     }
 
     /// Ranks and tries the first job of every line by itself, and compares that with what its groups say.

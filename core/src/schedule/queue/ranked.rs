@@ -2,6 +2,7 @@
 //!
 //! A pass splits a group only when that position comes up, so it ranks a few lines to find the first of thousands.
 
+use std::cell::RefCell;
 use std::sync::Arc;
 
 use super::group::Group;
@@ -29,6 +30,8 @@ pub struct RankedGroup {
     pub group: Arc<Group>,
     /// For a single line, this is the position of its first job.
     pub place: QueuePosition,
+    /// A position that none of its jobs is behind. To find that out means to rank them all.
+    pub is_ahead_of: RefCell<Option<QueuePosition>>,
     standing: Arc<Standing>,
     /// The mean run times that are predicted with the shortest and the longest time limit.
     means: [Span; 2],
@@ -95,7 +98,7 @@ impl RankedGroup {
         let aged = order::aged(ledger, shape, pending_jobs.group_ages_from(group));
         let place =
             standing.among_users.of_relative(group.oldest.id, size, aged).after(standing.behind.clone());
-        RankedGroup { group: group.clone(), place, standing, means }
+        RankedGroup { group: group.clone(), place, is_ahead_of: RefCell::default(), standing, means }
     }
 
     /// The group that was ranked, of which this one is a part.
