@@ -88,7 +88,7 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: "{{ $labels.instance }} is upgraded, and another coordinator is not."
+          summary: "{{ $labels.instance }} is upgraded, and another coordinator or an agent is not."
 
       - alert: GpuleaseNodesSilent
         expr: max(gpulease_nodes{state="silent"}) > 0

@@ -27,7 +27,7 @@ use super::shutdown::{self, Shutdown};
 use super::{Inventory, Machine, Settings};
 use crate::client::now;
 use crate::device::mps::Control;
-use crate::model::{FencingToken, Reconciler, Span, Time};
+use crate::model::{FORMAT, FencingToken, Reconciler, Span, Time};
 use crate::shim::record::{Blame, Ending};
 use crate::wire::{self, api};
 
@@ -271,6 +271,7 @@ impl State {
             attempts: attempts.collect(),
             problem,
             is_shutting_down: self.shutdown.is_some(),
+            format: Some(FORMAT.into()),
             boot: self.maintenance.boot(),
             findings,
             recalled: self.recollection.as_mut().map(|it| it.list(&self.home)).unwrap_or_default(),

@@ -11,7 +11,7 @@ use tokio::sync::{Semaphore, mpsc, oneshot};
 use tokio::time::{Instant, sleep_until};
 
 use crate::client::{Client, Error, Pace, Result};
-use crate::model::{FencingToken, Span, limits};
+use crate::model::{FORMAT, FencingToken, Span, limits};
 use crate::wire::api;
 
 const TTL: Span = Span::secs(20);
@@ -162,6 +162,7 @@ impl Agent {
             stamp: self.stamp,
             attempts: self.attempts.iter().map(state).collect(),
             findings: Some(Default::default()),
+            format: Some(FORMAT.into()),
             ..Default::default()
         }
     }

@@ -76,6 +76,7 @@ struct Shared {
     /// Held while the files of keys and certificates change.
     key_files: std::sync::Mutex<()>,
     progress: tasks::rotation::Progress,
+    agent_formats: tasks::formats::AgentFormats,
     /// What each response tells its client: see [`wire::MEMBERS_HEADER`].
     members: watch::Sender<Option<HeaderValue>>,
     member: Arc<Member>,
@@ -154,6 +155,7 @@ pub async fn start(dir: &Path, max_format: Format) -> io::Result<Started> {
             dir: dir.into(),
             key_files: Default::default(),
             progress: Default::default(),
+            agent_formats: Default::default(),
             roll_call: Default::default(),
             config,
             keys: watch::Sender::new(keys),

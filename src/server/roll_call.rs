@@ -48,7 +48,7 @@ impl Coordinator {
         let first_route = self.route.clone().wait_for(|route| *route != Route::Unknown).await.map(|it| *it);
         if matches!(first_route, Ok(Route::Here)) {
             let ledger = self.member.replica.applied().ledger;
-            let in_touch = ledger.nodes("").filter(|it| it.session.as_ref().is_some_and(|it| !it.is_silent));
+            let in_touch = ledger.nodes("").filter(|it| it.is_in_touch());
             let expected: BTreeSet<_> = in_touch.map(|state| state.node.name.clone()).collect();
             drop(ledger);
             let mut heard = self.roll_call.0.subscribe();

@@ -2,11 +2,14 @@
 
 use std::fs;
 
-use gpulease::config::tls::Authority;
+use gpulease::config::tls::{self, Authority};
+use gpulease::{ClientConfig, api};
 use nix::sys::signal::Signal;
+use prost::Message;
 use serde_json::json;
 
 use crate::harness::until;
+use crate::raw;
 use crate::site::{Site, under_load};
 
 #[test]
@@ -192,4 +195,38 @@ fn nothing_of_a_new_format_is_used_until_every_member_has_been_upgraded() {
     });
     novelties.iter().for_each(|words| drop(site.json(words)));
     site.run("events").says("to format 6");
+}
+
+#[test]
+fn the_format_waits_for_an_older_agent_that_is_in_touch() {
+    let mut site = Site::bare();
+    let address = site.address(1);
+    site.json(&format!("cluster init {address} --dir c1"));
+    site.start(1, "--max-format 5");
+    site.await_voters(&[1]);
+    site.json("token create --user old --role agent --write-config old.toml");
+    let report = |site: &Site, format| {
+        let config = ClientConfig::load(site.file("old.toml")).unwrap();
+        let (mut node, mut host) =
+            (gpulease::input::simulated_node("old", "1xT4").unwrap(), api::Host::default());
+        host.address = "localhost".into();
+        node.host = Some(host);
+        let mut report = api::ReportRequest::default();
+        (report.node, report.hardware, report.format) = ("old".into(), Some(node), format);
+        (report.agent, report.run, report.ttl_ms) = (1, 1, 600_000);
+        tokio::runtime::Runtime::new().unwrap().block_on(async {
+            let channel = tls::user_endpoint(&config.endpoints[0], &config.ca).unwrap().connect_lazy();
+            let path = "/gpulease.v1.Agents/Report";
+            raw::call(&channel, path, Some(&config.token), report.encode_to_vec()).await.is_ok()
+        })
+    };
+    until("the older agent is heard", || report(&site, None));
+    site.restart(1, "");
+    until("the older agent is heard again", || report(&site, None));
+    let is_awaited = || site.running[&1].stderr().contains("waits for an upgraded agent on old");
+    until("the leader has decided", || is_awaited() || site.json("status")["format"] == 6);
+    site.run("status").says("stays in format 5");
+
+    assert!(report(&site, Some(6)));
+    until("the format has risen", || site.json("status")["format"] == 6);
 }

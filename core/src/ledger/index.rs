@@ -82,6 +82,11 @@ impl NodeState {
         self.out.is_none() && self.session.as_ref().is_none_or(|session| session.closed.is_none())
     }
 
+    /// Whether it has an agent that has reported within its TTL.
+    pub fn is_in_touch(&self) -> bool {
+        self.session.as_ref().is_some_and(|session| !session.is_silent)
+    }
+
     /// How many hold or claim part of it.
     pub fn lease_count(&self) -> usize {
         self.holders.len() + self.claimants.len()

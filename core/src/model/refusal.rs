@@ -108,8 +108,8 @@ impl Refusal {
     }
 
     pub fn needs_format(what: &str, needed: super::Format, format: super::Format) -> Refusal {
-        let advice =
-            "upgrade every coordinator, and start none with --max-format; `gpulease status` shows them";
+        let advice = "upgrade every coordinator and agent, and start no coordinator with --max-format; \
+                      `gpulease status` says more";
         let message =
             format!("{what} needs format {needed}, and the cluster is in format {format}: {advice}");
         Refusal::new(RefusalKind::Conflict, message)

@@ -42,7 +42,10 @@ async fn link_to(client: &Client, origin: &str) -> client::Result<Link> {
             Err(_) => tokio::time::sleep(FORMAT_POLL).await,
         }
     }
-    Ok(Link { url: page, terms: "asks for your token until every coordinator is up and upgraded".into() })
+    Ok(Link {
+        url: page,
+        terms: "asks for your token until every coordinator is up and the upgrade is complete".into(),
+    })
 }
 
 pub async fn run(global: &Global) -> Outcome {

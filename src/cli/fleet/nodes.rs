@@ -213,7 +213,8 @@ pub async fn status(global: &Global) -> Outcome {
     })?;
     if status.format > 0 && status.coordinators.iter().any(|it| it.format > Some(status.format)) {
         output::note(format!(
-            "the cluster stays in format {} until every coordinator is up with a later one",
+            "the cluster stays in format {} until every coordinator is up with a later one and the agents are upgraded; \
+             the leader's log names the nodes that it waits for",
             status.format
         ));
     }

@@ -72,6 +72,7 @@ impl Agents for Coordinator {
         self.check_report(&report).await?;
         self.roll_call.note(&report.name);
         self.note_agents_ca(&report.name, call.metadata().as_ref());
+        self.note_agents_format(&report.name, call.get_ref().format);
         if nodes >= LARGE_FLEET && report.ended.is_empty() && report.node.is_none() {
             tokio::time::sleep(Duration::from_millis(BEAT_MS - unix_ms() % BEAT_MS)).await;
         }

@@ -93,7 +93,7 @@ impl Coordinator {
             return Vec::new();
         }
         let heard = self.progress.lock();
-        let in_touch = ledger.nodes("").filter(|it| it.session.as_ref().is_some_and(|it| !it.is_silent));
+        let in_touch = ledger.nodes("").filter(|it| it.is_in_touch());
         let names = in_touch.map(|state| &state.node.name);
         names.filter(|name| heard.agents.get(*name) < Some(&rotation.revision)).cloned().collect()
     }

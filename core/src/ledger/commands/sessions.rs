@@ -175,7 +175,7 @@ impl Ledger {
 
     pub(crate) fn remove_node(&mut self, name: &NodeName, effects: &mut Effects) -> Result<(), Violation> {
         let state = self.node(name).ok_or_else(|| Refusal::no_such_node(name))?;
-        if state.session.as_ref().is_some_and(|session| !session.is_silent) {
+        if state.is_in_touch() {
             let advice = "stop the agent, and wait until `gpulease nodes` shows the node as silent";
             return Ok(Refusal::conflict(format!("the agent of node {name} is in touch; {advice}"))?);
         }

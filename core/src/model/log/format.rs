@@ -1,7 +1,7 @@
 //! The versions of what coordinators store and send each other.
 //!
 //! A cluster has one format, which is in its ledger. Its leader uses nothing of a later one, and
-//! raises it once every member can read that. So builds of several formats can be members together.
+//! raises it once every member and every agent in touch knows that. So builds of several formats can be members together.
 
 use crate::model::{CalendarState, Command, Condition, Ending, Invitation, Policy, Request, Role};
 

@@ -185,9 +185,8 @@ impl Planner {
         let counted = all.iter().map(|(_, seen)| seen).filter(|seen| seen.state.has_steps == has_steps);
         let quiet = counted.map(|seen| self.ledger.now() + seen.quiet - seen.heard).min().unwrap_or_default();
         // What a silent node said last may be out of date, and the job's TTL deals with such a node.
-        let is_in_touch = |(node, _): &(&NodeName, _)| {
-            self.ledger.node(node).and_then(|it| it.session.as_ref()).is_some_and(|it| !it.is_silent)
-        };
+        let is_in_touch =
+            |(node, _): &(&NodeName, _)| self.ledger.node(node).is_some_and(|it| it.is_in_touch());
         if job.spec.stall.is_some() && is_stalled && all.iter().all(is_in_touch) {
             return vec![Observation::Hung(quiet)];
         }
