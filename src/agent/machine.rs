@@ -7,7 +7,7 @@ use super::jobs::cores::Topology;
 use crate::shim::account::Account;
 use crate::shim::cgroup::{Cgroup, Control, scope};
 use crate::shim::container::Runtime;
-use crate::shim::fork_server::ForkServer;
+use crate::shim::fork::server::ForkServer;
 
 /// Threads count too, and a large training job has thousands.
 const MAX_PROCESSES: u64 = 16_384;

@@ -36,7 +36,7 @@ fn run_helper() -> Option<std::io::Result<()>> {
         std::env::args_os().skip(1).take(3).map(|arg| arg.to_string_lossy().into_owned()).collect();
     let named = |name: &std::ffi::CStr| nix::sys::prctl::set_name(name).map_err(std::io::Error::from);
     match args.iter().map(String::as_str).collect::<Vec<_>>()[..] {
-        ["shim"] => Some(named(c"gpulease-shims").and_then(|()| shim::fork_server::main())),
+        ["shim"] => Some(named(c"gpulease-shims").and_then(|()| shim::fork::server::main())),
         ["trial", task] => Some(doctor::trial::main(task)),
         ["enter", descriptor] => Some(shim::enter::main(descriptor)),
         ["detach", clients] => Some(shim::mps::main(clients)),

@@ -14,7 +14,7 @@ use tokio::sync::watch;
 use crate::agent::home::{LAUNCH, Paths, Place, launch_in};
 use crate::config::files::{self, at};
 use crate::model::FencingToken;
-use crate::shim::fork_server::ForkServer;
+use crate::shim::fork::server::ForkServer;
 use crate::shim::progress::{self, Update};
 use crate::shim::record::{self, Blame, Ending, Record};
 use crate::shim::{Desire, Order, Plan, SOCKET};

@@ -11,7 +11,7 @@ use crate::device::{Found, Vendor};
 use crate::model::Mib;
 use crate::process::{find_program, systemd};
 use crate::shim::container::Runtime;
-use crate::shim::fork_server::allow_locked_memory;
+use crate::shim::fork::server::allow_locked_memory;
 use crate::shim::scratch::Scratch;
 
 #[derive(Serialize)]

@@ -57,7 +57,7 @@ impl Coordinator {
             tracing::info!("every coordinator and agent knows format {format}, so the cluster now uses it");
         }
         let older = awaited.iter().filter(|(_, known)| known.is_some());
-        let older = host_list::compress(older.map(|(name, _)| name.as_str()));
+        let older = host_list::compress(older.map(|(name, _)| &**name));
         if !older.is_empty() && older != *logged {
             tracing::info!("format {format} waits for an upgraded agent on {older}");
         }

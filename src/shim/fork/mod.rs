@@ -1,5 +1,7 @@
 //! New processes without `exec`. Loading this program takes several times as long as a short job does.
 
+pub mod server;
+
 use std::io;
 use std::os::fd::RawFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};

@@ -19,12 +19,12 @@ use nix::sys::signal::{SigHandler, Signal, signal};
 use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
 use nix::unistd::{Pid, chdir, close, dup2_stdin, fchdir, setsid};
 
-use super::account::Account;
-use super::cgroup::scope;
-use super::fork::{close_others, fork};
-use super::record::{Ending, Record};
-use super::{life, signals};
+use super::{close_others, fork};
 use crate::process::{children, descriptors, tree};
+use crate::shim::account::Account;
+use crate::shim::cgroup::scope;
+use crate::shim::record::{Ending, Record};
+use crate::shim::{life, signals};
 
 /// The most shims that wait for another attempt, and for how long each does.
 const IDLE_SHIMS: usize = 64;
@@ -43,7 +43,7 @@ static FORK_SERVER: Mutex<ForkServer> = Mutex::new(ForkServer { line: None, is_i
 
 impl ForkServer {
     pub fn get() -> MutexGuard<'static, ForkServer> {
-        super::lock(&FORK_SERVER)
+        crate::shim::lock(&FORK_SERVER)
     }
 
     /// Starts it now in systemd's scope, so that all shims are born there.
