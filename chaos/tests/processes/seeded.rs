@@ -21,8 +21,9 @@ async fn passes(members: u64, faults: &[Fault], seed: u64) -> Result<()> {
     Ok(())
 }
 
+/// Tests start in the order of their names, and this is the longest.
 #[tokio::test]
-async fn three_coordinators_keep_every_rule_under_every_fault() -> Result<()> {
+async fn a_cluster_of_three_keeps_every_rule_under_every_fault() -> Result<()> {
     passes(3, Fault::value_variants(), 1).await
 }
 

@@ -252,7 +252,9 @@ mod tests {
         for step in 0..3_000 {
             let sample =
                 FleetSample { unix_ms: step * 5_000, leased: (step % 2) as f64, ..Default::default() };
-            let short = (0..if step < 30 { 1_000 } else { 0 }).map(|at| (2 + step * 1_000 + at, vec![usage]));
+            // Each of the last 30 steps brings 1,000 short attempts.
+            let tokens = step.checked_sub(2_970).map_or(0..0, |late| 2 + late * 1_000..1_002 + late * 1_000);
+            let short = tokens.map(|token| (token, vec![usage]));
             past.add(
                 sample,
                 short.chain([(1, vec![usage, usage])]).collect(),
