@@ -28,9 +28,11 @@ impl MoreAgents {
         Ok(MoreAgents { process, answers })
     }
 
-    pub async fn lost_sessions(mut self) -> Result<u64> {
+    /// The sessions that were lost, and an agent's longest time without an answer in milliseconds.
+    pub async fn finish(mut self) -> Result<(u64, u64)> {
         drop(self.process.stdin.take());
-        Ok(self.answers.next_line().await?.ok_or("the further agents have ended early")?.parse()?)
+        let line = self.answers.next_line().await?.ok_or("the further agents have ended early")?;
+        Ok(serde_json::from_str(&line)?)
     }
 }
 
@@ -38,5 +40,5 @@ impl MoreAgents {
 pub async fn serve(args: &Args, config: &Path) -> Result<()> {
     let fleet = scale::full_fleet(args, &ClientConfig::load(config)?, args.agents as usize).await?;
     tokio::task::spawn_blocking(|| std::io::stdin().read_line(&mut String::new())).await??;
-    Ok(writeln!(std::io::stdout(), "{}", fleet.lost_sessions())?)
+    Ok(writeln!(std::io::stdout(), "[{}, {}]", fleet.lost_sessions(), fleet.longest_gap_ms())?)
 }

@@ -23,8 +23,8 @@ const CYCLES: usize = 5_000;
 const ROUND: Duration = Duration::from_secs(30);
 /// Two of an agent's reports.
 const CALM: Duration = Duration::from_secs(10);
-/// Longer than an agent's TTL.
-const AFTERMATH: Duration = Duration::from_secs(25);
+/// Longer than an agent's TTL, and than the time that a new leader gives 12,500 agents to return.
+const AFTERMATH: Duration = Duration::from_secs(55);
 /// Those of a load process that are not for agents.
 const OTHER_DESCRIPTORS: u64 = 200;
 
@@ -161,11 +161,12 @@ async fn measure(args: &Args, agents: usize, is_whole: bool) -> Result<[Costs; 2
     } else {
         println!("Elections: {}; peak resident {:.0} MiB", cluster.term().await? - term, cluster.peak_mib()?);
     }
-    let mut lost = fleet.lost_sessions();
+    let (mut lost, mut gap_ms) = (fleet.lost_sessions(), fleet.longest_gap_ms());
     for other in others {
-        lost += other.lost_sessions().await?;
+        let theirs = other.finish().await?;
+        (lost, gap_ms) = (lost + theirs.0, gap_ms.max(theirs.1));
     }
-    println!("Sessions lost: {lost}\n");
+    println!("Sessions lost: {lost}; the longest that an agent went without an answer: {gap_ms} ms\n");
     drop(fleet);
     cluster.stop().await.map(|()| [grants, preemptions])
 }

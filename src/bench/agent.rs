@@ -31,12 +31,21 @@ pub struct Tally {
     pub preempted: AtomicU64,
     /// How often an open node has been closed.
     pub lost: AtomicU64,
+    /// The longest that an agent of an open node has gone between two answered reports.
+    pub longest_gap_ms: AtomicU64,
 }
 
 impl Default for Tally {
     fn default() -> Tally {
         let [opened, started, started_alone] = [0; 3].map(Semaphore::new);
-        Tally { opened, started, started_alone, preempted: 0.into(), lost: 0.into() }
+        Tally {
+            opened,
+            started,
+            started_alone,
+            preempted: 0.into(),
+            lost: 0.into(),
+            longest_gap_ms: 0.into(),
+        }
     }
 }
 
@@ -55,6 +64,7 @@ pub struct Agent {
     has_opened: bool,
     is_dirty: bool,
     stamp: u64,
+    answered_at: Instant,
     /// A report's answer had this stamp. If no poll has brought it by then, another is made.
     overdue: Option<(u64, Instant)>,
     attempts: BTreeMap<FencingToken, Option<api::Ending>>,
@@ -89,6 +99,7 @@ impl Agent {
             has_opened,
             is_dirty,
             stamp: 0,
+            answered_at: Instant::now(),
             attempts,
             orders,
         }
@@ -182,6 +193,10 @@ impl Agent {
     fn heard(&mut self, answer: &api::ReportResponse) {
         (self.is_known, self.pace) = (answer.stamp > 0, Pace::of(answer));
         self.overdue.get_or_insert((answer.stamp, Instant::now() + POLL_LAG));
+        let gap = std::mem::replace(&mut self.answered_at, Instant::now()).elapsed();
+        if self.has_opened {
+            self.tally.longest_gap_ms.fetch_max(gap.as_millis() as u64, Relaxed);
+        }
         let is_open = self.is_known && !answer.is_closed;
         if std::mem::replace(&mut self.is_open, is_open) && !is_open {
             self.tally.lost.fetch_add(1, Relaxed);

@@ -189,6 +189,11 @@ impl Fleet {
         self.tally.lost.load(Relaxed)
     }
 
+    /// The longest that any agent has gone between two answered reports.
+    pub fn longest_gap_ms(&self) -> u64 {
+        self.tally.longest_gap_ms.load(Relaxed)
+    }
+
     /// Stops the agents, and returns what [`super::sweep`] takes to remove all that is left of them.
     pub async fn stop(mut self) -> Arc<str> {
         while !self.orders.is_empty() {

@@ -117,4 +117,25 @@ mod tests {
             assert_eq!(tries.get(), 1);
         }
     }
+
+    #[tokio::test]
+    async fn a_large_fleet_moves_from_a_follower_to_the_leader_gradually() {
+        let ca = Authority::generate("test").unwrap().own.cert;
+        let config = ClientConfig::new(vec!["localhost:1".into(), "localhost:2".into()], "token".into(), ca);
+        let passed_on = |link: std::sync::Arc<crate::client::link::Link>, _| async move {
+            let mut response = tonic::Response::new(link.address == "localhost:2");
+            response.metadata_mut().insert(crate::wire::LEADER_HEADER, "localhost:2".parse().unwrap());
+            Ok(response)
+        };
+        fastrand::seed(1);
+        for (stagger_ms, expected) in [(0, 50..=50), (500, 50..=50), (5_000, 1..=15)] {
+            let (pace, mut moved) = (Pace::of(&api::ReportResponse { stagger_ms, ..Default::default() }), 0);
+            for _ in 0..50 {
+                let client = pace.for_others(&Client::new(&config).unwrap());
+                client.call(Kind::Read, (), passed_on).await.unwrap();
+                moved += u32::from(client.call(Kind::Read, (), passed_on).await.unwrap().answer);
+            }
+            assert!(expected.contains(&moved), "{moved} of 50 at a pace of {stagger_ms} ms");
+        }
+    }
 }

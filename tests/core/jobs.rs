@@ -235,6 +235,27 @@ fn a_jobs_short_ttl_closes_its_node_without_making_it_silent() {
 }
 
 #[test]
+fn a_new_leader_gives_the_agents_of_a_large_fleet_a_bounded_time_to_return() {
+    let is_up_after = |nodes: usize, steps: &[Span]| {
+        let mut cluster = Cluster::new();
+        cluster.audits = false;
+        let others = (1..nodes).map(|number| node(&format!("m{number}"), &["T4"]));
+        cluster.call("admin", crate::cluster::import(others.collect())).unwrap();
+        cluster.join("n", 1);
+        for &step in steps {
+            cluster.replace_leader(Span(0));
+            cluster.pass(step);
+        }
+        cluster.replica.node("n").unwrap().is_open()
+    };
+    let ms = Span::millis;
+    assert!(!is_up_after(249, &[ms(600)]));
+    assert!(is_up_after(500, &[ms(1_900)]));
+    assert!(!is_up_after(500, &[ms(2_100)]));
+    assert!(!is_up_after(500, &[ms(900), ms(900), ms(900)]), "elections have hidden a lost node");
+}
+
+#[test]
 fn jobs_that_keep_ending_do_not_starve_other_calls_behind_a_long_queue() {
     let mut cluster = Cluster::new();
     cluster.audits = false;

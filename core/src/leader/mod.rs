@@ -19,6 +19,7 @@ mod invitations;
 mod jobs;
 mod maintenance;
 mod requeue;
+mod silence;
 mod tokens;
 mod update;
 mod users;
@@ -26,6 +27,7 @@ mod users;
 use std::collections::VecDeque;
 
 pub use calls::{Answer, Call, Imported, JOBS_PER_CALL, Reply, SignInStep, Urgency, answer};
+pub use silence::ReturnWindow;
 
 use fair_queue::{FairQueue, Served};
 
@@ -65,6 +67,7 @@ pub struct Leader<T> {
     follows_heavy_batch: bool,
     /// The dependency that had the last turn to have one of its jobs updated.
     last_dependency: Option<Dependency>,
+    return_window: ReturnWindow,
 }
 
 struct Pending<T> {
@@ -97,6 +100,7 @@ impl<T> Leader<T> {
     /// The same, and quicker the less `ledger` differs from the one that `standby` has last followed.
     pub fn from_standby(standby: Standby, ledger: Ledger, now: Time) -> Leader<T> {
         Leader {
+            return_window: ReturnWindow::opening(&ledger),
             planner: standby.take_over(ledger),
             stamped: now,
             renewals: FairQueue::default(),
@@ -147,7 +151,8 @@ impl<T> Leader<T> {
             return None;
         }
         let lease = ledger.next_deadline().map(|(deadline, _)| TICK.min(deadline - ledger.now()));
-        let node = ledger.next_silence().map(|(deadline, _)| SESSION_TICK.min(*deadline - ledger.now()));
+        let node =
+            self.return_window.next_silence(ledger).map(|(due, _)| SESSION_TICK.min(due - ledger.now()));
         lease
             .into_iter()
             .chain(node)
@@ -197,7 +202,7 @@ impl<T> Leader<T> {
                 }
                 while planner.has_budget()
                     && !may_be_renewed(planner.ledger(), &self.renewals)
-                    && act_on_deadline(planner)
+                    && act_on_deadline(planner, self.return_window)
                 {}
                 planner.refill_budget();
                 for_a_stage(|| planner.has_budget() && answer_next(planner, &mut self.changes, &mut answers));
@@ -301,16 +306,13 @@ fn for_a_stage(mut answer: impl FnMut() -> bool) {
 }
 
 /// Acts on the earliest deadline, and says whether one had passed.
-pub fn act_on_deadline(planner: &mut Planner) -> bool {
-    match planner.ledger().next_deadline() {
-        Some((deadline, lease)) if deadline <= planner.ledger().now() => {
-            planner.decide(Command::Timeout(lease))
-        }
-        _ => match planner.ledger().next_silence().cloned() {
-            Some((deadline, node)) if deadline <= planner.ledger().now() => {
-                planner.decide(Command::Silence(node))
-            }
-            _ => false,
-        },
+pub fn act_on_deadline(planner: &mut Planner, return_window: ReturnWindow) -> bool {
+    let ledger = planner.ledger();
+    let timeout = ledger.next_deadline().filter(|(due, _)| *due <= ledger.now());
+    let silence = return_window.next_silence(ledger).filter(|(due, _)| *due <= ledger.now());
+    match (timeout, silence) {
+        (Some((_, lease)), _) => planner.decide(Command::Timeout(lease)),
+        (None, Some((_, node))) => planner.decide(Command::Silence(node.clone())),
+        (None, None) => false,
     }
 }

@@ -27,6 +27,9 @@ const PATIENCE: Duration = Duration::from_secs(1);
 const QUIET: Duration = Duration::from_millis(100);
 /// A call ends after this long if no coordinator is trusted. It does not end at once, since daemons call again.
 const UNKNOWN_CA_TIMEOUT: Duration = Duration::from_secs(1);
+/// The agents of a fleet whose pace is this or less go straight to a leader that a follower names. In a larger fleet
+/// they move over gradually, since a call that is passed on costs far less than a new connection.
+const PACE_OF_MOVING_AT_ONCE: Duration = Duration::from_millis(500);
 const MIN_PAUSE: Duration = Duration::from_millis(2);
 const MAX_PAUSE: Duration = Duration::from_millis(250);
 
@@ -186,9 +189,10 @@ impl Client {
         }
         let endpoints = self.shared.endpoints.list();
         let place_of = |wanted: &str| endpoints.iter().position(|link| link.address == wanted);
-        self.shared
-            .current
-            .store(named(LEADER_HEADER).and_then(place_of).or(place_of(answered)).unwrap_or(0), Relaxed);
+        let leader = named(LEADER_HEADER).and_then(place_of);
+        if leader.is_none() || self.least_patience.mul_f64(fastrand::f64()) <= PACE_OF_MOVING_AT_ONCE {
+            self.shared.current.store(leader.or(place_of(answered)).unwrap_or(0), Relaxed);
+        }
     }
 }
 
