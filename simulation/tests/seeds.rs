@@ -33,10 +33,11 @@ fn a_short_set_of_seeds_with_jobs_passes() {
     assert_eq!(jobs::simulate(5, false), jobs::simulate(5, false));
 }
 
-/// A holder that aged under an earlier policy, pending jobs that cannot have their cheapest victim, and black holes by chance.
+/// A user's job that is put ahead of their own reservation, a holder that aged under an earlier policy, pending
+/// jobs that cannot have their cheapest victim, and black holes by chance.
 #[test]
 fn seeds_with_rare_events_pass() {
-    let runs = [4_285, 5_465, 7_159, 15_041].map(|seed| simulate(seed, false));
+    let runs = [976, 4_285, 5_465, 7_159, 15_041].map(|seed| simulate(seed, false));
     for run in runs.into_iter().chain([2_382, 3_214].map(|seed| jobs::simulate(seed, false))) {
         assert!(run.findings.0.is_empty(), "{:?}", run.findings);
     }

@@ -252,7 +252,7 @@ fn a_new_leader_gives_the_agents_of_a_large_fleet_a_bounded_time_to_return() {
     assert!(!is_up_after(249, &[ms(600)]));
     assert!(is_up_after(500, &[ms(1_900)]));
     assert!(!is_up_after(500, &[ms(2_100)]));
-    assert!(!is_up_after(500, &[ms(900), ms(900), ms(900)]), "elections have hidden a lost node");
+    assert!(!is_up_after(500, &[ms(1_000); 3]), "elections have hidden a lost node");
 }
 
 #[test]

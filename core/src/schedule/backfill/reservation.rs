@@ -87,7 +87,10 @@ impl BackfillReservation {
             {
                 false
             }
-            _ if self.own_order(candidate).is_ne() => self.own_order(candidate).is_lt(),
+            // A new request must first join the queue, where other users' jobs may be ahead of it.
+            _ if self.own_order(candidate).is_ne() => {
+                self.own_order(candidate).is_lt() && candidate.lease.is_some()
+            }
             _ => rank > self.rank || (rank == self.rank && self.is_behind(candidate)),
         }
     }

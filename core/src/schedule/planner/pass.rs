@@ -51,6 +51,8 @@ pub struct Pass {
     highest_priority: Option<EffectivePriority>,
     /// How many grants and claims it has made.
     pub grants: usize,
+    /// The pending jobs that have restarted a pass since the last was done.
+    pub deferred: BTreeSet<LeaseId>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -73,7 +75,7 @@ impl Planner {
             match self.pass.agenda.pop() {
                 Some(Item::Job(place)) => self.serve(place),
                 Some(Item::Group(ranked)) => self.serve_group(ranked),
-                None => self.pass.stage = Stage::Done,
+                None => (self.pass.stage, self.pass.deferred) = (Stage::Done, BTreeSet::new()),
             }
         }
         self.pass.stage == Stage::Done
@@ -85,7 +87,8 @@ impl Planner {
         self.restart_gangs();
         self.review_spares();
         self.review_backfill_reservations();
-        self.pass = Pass { stage: Stage::UnderWay, again: self.pass.again, ..Pass::default() };
+        let deferred = std::mem::take(&mut self.pass.deferred);
+        self.pass = Pass { stage: Stage::UnderWay, again: self.pass.again, deferred, ..Pass::default() };
         let mut work = self.pending_jobs.learn(&self.ledger);
         let (ledger, pending_jobs, agenda) = (&self.ledger, &self.pending_jobs, &mut self.pass.agenda);
         for lease in pending_jobs.claimants() {
@@ -231,6 +234,7 @@ impl Planner {
         let found = caps::check_throttle(&self.ledger, lease)
             .and_then(|()| self.find_placement_in_turn(&lease.user, &lease.request, Some(lease), &place));
         let obstacle = match found {
+            Ok(placement) if self.defers_to_a_new_pass(lease, &placement.slices) => return,
             Ok(placement) => return self.grant(lease.id, placement, self.outranked_by(&place)),
             Err(_) if lease.claim().is_some() => return,
             Err(obstacle) => obstacle,

@@ -67,18 +67,30 @@ impl Planner {
 
     /// A user who puts the pending job `id` ahead of their own job with a backfill reservation, and takes that one's room, has had
     /// their turn. If the job with a backfill reservation kept its claim, the user could keep the node from others for ever.
-    pub(crate) fn give_up_own_reservation(&mut self, id: LeaseId, slices: &[Slice]) {
-        let Some(lease) = self.ledger.lease(id).filter(|_| !self.backfills.is_empty()) else { return };
+    /// Returns whether a reservation was given up.
+    pub(crate) fn give_up_own_reservation(&mut self, id: LeaseId, slices: &[Slice]) -> bool {
+        let Some(lease) = self.ledger.lease(id).filter(|_| !self.backfills.is_empty()) else { return false };
         let candidate = Candidate::of(&self.ledger, lease);
         let passed = self.backfills.iter().filter(|backfill| {
             backfill.own_order(&candidate).is_lt()
                 && backfill.way_for(&candidate) != Some(Way::InTime)
                 && slices.iter().any(|slice| backfill.slice_on(&slice.node).is_some())
         });
-        for lease in passed.map(|backfill| backfill.id).collect::<Vec<_>>() {
+        let passed: Vec<_> = passed.map(|backfill| backfill.id).collect();
+        for &lease in &passed {
             self.decide(Command::Gather { lease, claim: None });
             self.pass.stage = Stage::Due;
         }
+        !passed.is_empty()
+    }
+
+    /// Whether the pending job leaves `slices` to a new pass, since its user's own reservation has kept older jobs
+    /// of other users from them. It does so only once until a pass is done, so passes cannot restart for ever.
+    pub(super) fn defers_to_a_new_pass(&mut self, lease: &Lease, slices: &[Slice]) -> bool {
+        lease.claim().is_none()
+            && !self.pass.deferred.contains(&lease.id)
+            && self.give_up_own_reservation(lease.id, slices)
+            && self.pass.deferred.insert(lease.id)
     }
 
     /// Those that must yield may have run for their minimum by then, and predictions will have changed.
