@@ -135,13 +135,16 @@ async fn others_renew_in_time_while_ten_thousand_leases_expire_together() -> Res
             import(stage, number, "pool9").await?;
         }
         let bystander = Want { grace: 3 * SECOND, ..Want::one_gpu(0, 3 * SECOND) };
+        // The admin holds the crowd, which is as many leases as a user may have.
         let due = stage.recorder.now() + 6 * SECOND;
         for first in (0..CROWD).step_by(250) {
             let want = Want::one_gpu(9, (due - stage.recorder.now()).max(2 * SECOND));
             let acquire = |number| translate::acquire(&format!("crowd{number}"), want, false);
             let many = message!(AcquireManyRequest { requests: (first..first + 250).map(acquire).collect() });
-            let answers =
-                stage.user.retry("the crowd", async |mut stub| stub.acquire_many(many.clone()).await).await?;
+            let answers = stage
+                .admin
+                .retry("the crowd", async |mut stub| stub.acquire_many(many.clone()).await)
+                .await?;
             ensure!(answers.results.iter().all(|result| result.lease.is_some()), "the crowd was refused");
         }
 
