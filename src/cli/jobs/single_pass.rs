@@ -71,7 +71,7 @@ async fn decide(Remote { client, id, attempt, .. }: Remote<'_>) -> Result<Decisi
             ));
             Ok(Decision::Skips(attempt))
         }
-        // The cluster's format has yet to rise, so a further attempt can only be cancelled.
+        // The cluster's upgrade is not complete, so a further attempt can only be cancelled.
         Err(error) if error.refusal() != Some(RefusalKind::Conflict) => Err(error.into()),
         _ => Ok(Decision::Writes(attempt)),
     }

@@ -29,21 +29,20 @@ impl From<api::Refusal> for Refusal {
 
 /// The refusal that `status` stands for, or `None` if another try may go better.
 pub fn refusal_in(status: &Status) -> Option<Refusal> {
+    // Like a call that needs a new format, a call of an unknown method works once the upgrade is complete.
+    if status.code() == Code::Unimplemented && status.message().is_empty() {
+        return Some(Refusal::new(
+            RefusalKind::Conflict,
+            "the coordinators are too old for this call; upgrade them",
+        ));
+    }
     let kind = match (status.metadata().get(REFUSAL_HEADER), status.code()) {
         (Some(name), _) => RefusalKind::named(name.to_str().unwrap_or_default()),
-        // What gRPC itself says of an oversized message and of an unknown method.
+        // What gRPC itself says of an oversized message and of an unknown encoding.
         (None, Code::OutOfRange | Code::Unimplemented) => RefusalKind::Invalid,
         (None, _) => return None,
     };
-    let is_unknown = status.code() == Code::Unimplemented && status.message().is_empty();
-    Some(Refusal::new(
-        kind,
-        if is_unknown {
-            "the coordinators are too old for this call; upgrade them"
-        } else {
-            status.message()
-        },
-    ))
+    Some(Refusal::new(kind, status.message()))
 }
 
 /// A failure that is known to have changed nothing.
