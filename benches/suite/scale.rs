@@ -3,7 +3,8 @@
 use std::time::{Duration, Instant};
 
 use gpulease::api::Request;
-use gpulease::bench::{Figures, Fleet};
+use gpulease::bench::{AGENT_TTL, Figures, Fleet};
+use gpulease::leader::time_to_return;
 use gpulease::{Client, ClientConfig};
 use nix::sys::resource::{Resource, getrlimit};
 use nix::sys::signal::{Signal, kill};
@@ -23,8 +24,8 @@ const CYCLES: usize = 5_000;
 const ROUND: Duration = Duration::from_secs(30);
 /// Two of an agent's reports.
 const CALM: Duration = Duration::from_secs(10);
-/// Longer than an agent's TTL, and than the time that a new leader gives 12,500 agents to return.
-const AFTERMATH: Duration = Duration::from_secs(55);
+/// Added to the time after which a lost session would show.
+const MARGIN: Duration = Duration::from_secs(5);
 /// Those of a load process that are not for agents.
 const OTHER_DESCRIPTORS: u64 = 200;
 
@@ -150,7 +151,7 @@ async fn measure(args: &Args, agents: usize, is_whole: bool) -> Result<[Costs; 2
             outages.push(outage(&cluster.config, leader).await?);
             fleet.grants(1, ROUND, 1).await?;
             starts.push(killed.elapsed().as_secs_f64() * 1e3);
-            sleep(AFTERMATH).await;
+            sleep(Duration::from(time_to_return(agents).max(AGENT_TTL)) + MARGIN).await;
         }
         println!(
             "From kill -9 to a lease: {} ms; to a job's start: {} ms",

@@ -14,7 +14,7 @@ use crate::client::{Client, Error, Pace, Result};
 use crate::model::{FORMAT, FencingToken, Span, limits};
 use crate::wire::api;
 
-const TTL: Span = Span::secs(20);
+pub const AGENT_TTL: Span = Span::secs(20);
 const REPORT_EVERY: Duration = Duration::from_secs(5);
 /// As on GPUs whose use is never the same twice.
 const MEASURE_EVERY: Duration = Duration::from_secs(1);
@@ -115,7 +115,8 @@ impl Agent {
             let now = Instant::now();
             if report.is_terminated() && (self.is_dirty || now >= report_at) {
                 report_at = if self.has_opened || now >= report_at { now + REPORT_EVERY } else { report_at };
-                let (client, call) = (self.pace.for_report(&self.client, REPORT_EVERY), self.report(TTL));
+                let (client, call) =
+                    (self.pace.for_report(&self.client, REPORT_EVERY), self.report(AGENT_TTL));
                 report = async move { client.report(call).await }.boxed().fuse();
             }
             self.overdue = self.overdue.filter(|&(stamp, _)| stamp > self.stamp);

@@ -5,6 +5,7 @@ mod fleet;
 mod loops;
 mod sweep;
 
+pub use agent::AGENT_TTL;
 pub use fleet::{Fleet, GPUS_PER_AGENT};
 pub use loops::{Figures, Timings, measure, measure_cycles};
 pub use sweep::{Swept, sweep};

@@ -5,6 +5,7 @@
 //! `views` once a quorum has confirmed the leader. `rpc/mod.rs` says how to add an RPC.
 
 mod access;
+mod agent_versions;
 mod answers;
 mod driver;
 mod forward;
@@ -75,8 +76,9 @@ struct Shared {
     keys: watch::Sender<Keys>,
     /// Held while the files of keys and certificates change.
     key_files: std::sync::Mutex<()>,
-    progress: tasks::rotation::Progress,
-    agent_formats: tasks::formats::AgentFormats,
+    member_keys: tasks::rotation::MemberKeys,
+    agent_ca_revisions: agent_versions::AgentVersions,
+    agent_formats: agent_versions::AgentVersions,
     /// What each response tells its client: see [`wire::MEMBERS_HEADER`].
     members: watch::Sender<Option<HeaderValue>>,
     member: Arc<Member>,
@@ -154,7 +156,8 @@ pub async fn start(dir: &Path, max_format: Format) -> io::Result<Started> {
         coordinator: Coordinator(Arc::new(Shared {
             dir: dir.into(),
             key_files: Default::default(),
-            progress: Default::default(),
+            member_keys: Default::default(),
+            agent_ca_revisions: Default::default(),
             agent_formats: Default::default(),
             roll_call: Default::default(),
             config,

@@ -2,10 +2,9 @@
 
 use std::fs;
 
-use gpulease::config::tls::{self, Authority};
-use gpulease::{ClientConfig, api};
+use gpulease::api;
+use gpulease::config::tls::Authority;
 use nix::sys::signal::Signal;
-use prost::Message;
 use serde_json::json;
 
 use crate::harness::until;
@@ -206,19 +205,12 @@ fn the_format_waits_for_an_older_agent_that_is_in_touch() {
     site.await_voters(&[1]);
     site.json("token create --user old --role agent --write-config old.toml");
     let report = |site: &Site, format| {
-        let config = ClientConfig::load(site.file("old.toml")).unwrap();
         let (mut node, mut host) =
             (gpulease::input::simulated_node("old", "1xT4").unwrap(), api::Host::default());
         host.address = "localhost".into();
         node.host = Some(host);
-        let mut report = api::ReportRequest::default();
-        (report.node, report.hardware, report.format) = ("old".into(), Some(node), format);
-        (report.agent, report.run, report.ttl_ms) = (1, 1, 600_000);
-        tokio::runtime::Runtime::new().unwrap().block_on(async {
-            let channel = tls::user_endpoint(&config.endpoints[0], &config.ca).unwrap().connect_lazy();
-            let path = "/gpulease.v1.Agents/Report";
-            raw::call(&channel, path, Some(&config.token), report.encode_to_vec()).await.is_ok()
-        })
+        let fill = |report: &mut api::ReportRequest| (report.hardware, report.format) = (Some(node), format);
+        raw::report(&site.config_of("old"), "old", fill) == tonic::Code::Ok
     };
     until("the older agent is heard", || report(&site, None));
     site.restart(1, "");

@@ -3,10 +3,8 @@
 use std::fs;
 use std::process::Command;
 
-use gpulease::config::tls;
 use gpulease::{ClientConfig, api};
 use nix::sys::signal::Signal;
-use prost::Message;
 use serde_json::Value;
 use tonic::Code;
 
@@ -44,10 +42,6 @@ impl Site {
         let state = tempfile::tempdir().unwrap();
         let mut command = self.command(&format!("--timeout 60s --config {name}.toml {words}"));
         command.env("XDG_STATE_HOME", state.path()).run()
-    }
-
-    fn config_of(&self, name: &str) -> ClientConfig {
-        ClientConfig::load(self.file(&format!("{name}.toml"))).unwrap()
     }
 
     /// With a TTL that no pause in these tests outlasts.
@@ -280,17 +274,9 @@ fn no_user_can_halt_the_cluster_with_a_number_and_an_agent_without_a_receipt_can
         assert_ne!(site.run(&format!("{words} --config bob.toml")).code, 5, "{words}");
     }
     let report = |site: &Site, name: &str, token: u64| {
-        let config = site.config_of(name);
-        let (mut attempt, mut report) = (api::AttemptState::default(), api::ReportRequest::default());
+        let mut attempt = api::AttemptState::default();
         attempt.token = token;
-        (report.node, report.attempts) = (name.into(), vec![attempt]);
-        (report.agent, report.run, report.ttl_ms) = (1, 1, 9_000);
-        let answer = tokio::runtime::Runtime::new().unwrap().block_on(async {
-            let channel = tls::user_endpoint(&config.endpoints[0], &config.ca).unwrap().connect_lazy();
-            raw::call(&channel, "/gpulease.v1.Agents/Report", Some(&config.token), report.encode_to_vec())
-                .await
-        });
-        answer.map_or_else(|status| status.code(), |_| Code::Ok)
+        raw::report(&site.config_of(name), name, |report| report.attempts = vec![attempt])
     };
     assert_eq!(report(&site, "bob", 5_000), Code::PermissionDenied);
     fs::write(&file, receipt).unwrap();

@@ -4,14 +4,15 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::sync::Arc;
 
-use gpulease::ClientConfig;
 use gpulease::config::tls;
 use gpulease::wire::Verbatim;
+use gpulease::{ClientConfig, api};
+use prost::Message;
 use rustls_pki_types::CertificateDer;
 use rustls_pki_types::pem::PemObject;
 use tokio_rustls::rustls;
 use tonic::transport::Channel;
-use tonic::{Request, Status};
+use tonic::{Code, Request, Status};
 
 use crate::harness::PATIENCE;
 
@@ -29,6 +30,18 @@ pub async fn call(
     client.ready().await.unwrap();
     let mut answer = client.server_streaming(request, path.parse().unwrap(), Verbatim).await?.into_inner();
     Ok(answer.message().await?.unwrap_or_default())
+}
+
+/// Sends the first coordinator a report from the agent of `node`, which `fill` completes.
+pub fn report(config: &ClientConfig, node: &str, fill: impl FnOnce(&mut api::ReportRequest)) -> Code {
+    let mut report = api::ReportRequest::default();
+    (report.node, report.agent, report.run, report.ttl_ms) = (node.into(), 1, 1, 600_000);
+    fill(&mut report);
+    let answer = tokio::runtime::Runtime::new().unwrap().block_on(async {
+        let channel = tls::user_endpoint(&config.endpoints[0], &config.ca).unwrap().connect_lazy();
+        call(&channel, "/gpulease.v1.Agents/Report", Some(&config.token), report.encode_to_vec()).await
+    });
+    answer.map_or_else(|status| status.code(), |_| Code::Ok)
 }
 
 pub fn get(config: &ClientConfig, at: usize, path: &str, token: Option<&str>) -> (u16, String) {

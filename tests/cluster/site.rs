@@ -107,6 +107,11 @@ impl Site {
         }
     }
 
+    /// The client config in the file `NAME.toml`.
+    pub fn config_of(&self, name: &str) -> ClientConfig {
+        ClientConfig::load(self.file(&format!("{name}.toml"))).unwrap()
+    }
+
     pub fn file(&self, name: &str) -> PathBuf {
         self.scratch.path().join(name)
     }

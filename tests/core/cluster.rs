@@ -157,15 +157,7 @@ pub fn request(gpus: u32, priority: Priority) -> Request {
         shape: Shape { nodes: 1, gpus: GpuNeed::Whole(gpus), ..Shape::default() },
         priority,
         ttl: Span::secs(60),
-        spread: false,
-        name: None,
-        grace: None,
-        time_limit: None,
-        queue: None,
-        class: None,
-        is_unprivileged: None,
-        project: None,
-        nice: None,
+        ..Request::default()
     }
 }
 

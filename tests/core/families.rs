@@ -53,15 +53,7 @@ impl Cluster {
 
     fn succeed(&mut self, lease: &Lease) {
         let (kind, grant) = (EndingKind::Succeeded, lease.held().unwrap());
-        let ending = Ending {
-            kind,
-            code: None,
-            message: None,
-            was_noticed: false,
-            ran: None,
-            used: None,
-            killed: None,
-        };
+        let ending = Ending::of(kind);
         self.hear(Report {
             ended: vec![(grant.token, 0, ending)],
             ..self.report_for_a_day(&grant.slices[0].node)

@@ -44,15 +44,7 @@ impl Cluster {
     }
 
     pub fn finish(&mut self, name: &str, token: FencingToken, kind: EndingKind) {
-        let ending = Ending {
-            kind,
-            code: None,
-            message: None,
-            was_noticed: false,
-            ran: None,
-            used: None,
-            killed: None,
-        };
+        let ending = Ending::of(kind);
         self.hear(Report { ended: vec![(token, 0, ending)], ..self.report_of(name) });
     }
 
@@ -271,15 +263,7 @@ fn jobs_that_keep_ending_do_not_starve_other_calls_behind_a_long_queue() {
     for step in 0..20 {
         let running =
             cluster.leader.planner().ledger().leases(0, false).find_map(|it| Some(it.held()?.token));
-        let ending = Ending {
-            kind: EndingKind::Succeeded,
-            code: None,
-            message: None,
-            was_noticed: false,
-            ran: None,
-            used: None,
-            killed: None,
-        };
+        let ending = Ending::of(EndingKind::Succeeded);
         let report = Report {
             ended: Vec::from_iter(running.map(|token| (token, 0, ending))),
             ..cluster.report_of("n")

@@ -27,7 +27,8 @@ mod users;
 use std::collections::VecDeque;
 
 pub use calls::{Answer, Call, Imported, JOBS_PER_CALL, Reply, SignInStep, Urgency, answer};
-pub use silence::ReturnWindow;
+use silence::ReturnWindow;
+pub use silence::time_to_return;
 
 use fair_queue::{FairQueue, Served};
 
@@ -202,8 +203,9 @@ impl<T> Leader<T> {
                 }
                 while planner.has_budget()
                     && !may_be_renewed(planner.ledger(), &self.renewals)
-                    && act_on_deadline(planner, self.return_window)
-                {}
+                    && (time_out_lease(planner) || self.return_window.give_up_silent_node(planner))
+                {
+                }
                 planner.refill_budget();
                 for_a_stage(|| planner.has_budget() && answer_next(planner, &mut self.changes, &mut answers));
                 planner.refill_budget();
@@ -305,14 +307,9 @@ fn for_a_stage(mut answer: impl FnMut() -> bool) {
     (0..CALLS_PER_STAGE).all(|_| answer());
 }
 
-/// Acts on the earliest deadline, and says whether one had passed.
-pub fn act_on_deadline(planner: &mut Planner, return_window: ReturnWindow) -> bool {
+/// Acts on the earliest deadline of a lease, and says whether one had passed.
+pub fn time_out_lease(planner: &mut Planner) -> bool {
     let ledger = planner.ledger();
-    let timeout = ledger.next_deadline().filter(|(due, _)| *due <= ledger.now());
-    let silence = return_window.next_silence(ledger).filter(|(due, _)| *due <= ledger.now());
-    match (timeout, silence) {
-        (Some((_, lease)), _) => planner.decide(Command::Timeout(lease)),
-        (None, Some((_, node))) => planner.decide(Command::Silence(node.clone())),
-        (None, None) => false,
-    }
+    let passed = ledger.next_deadline().filter(|(due, _)| *due <= ledger.now());
+    passed.is_some_and(|(_, lease)| planner.decide(Command::Timeout(lease)))
 }

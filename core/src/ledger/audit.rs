@@ -146,20 +146,7 @@ mod tests {
         };
         let shape = Shape { nodes: 1, gpus: GpuNeed::Whole(1), ..Shape::default() };
         let slices = vec![Resources::of(&node).fit(&node, &shape).unwrap()];
-        let request = Request {
-            shape,
-            priority: 0,
-            ttl: Span::secs(1),
-            spread: false,
-            name: None,
-            grace: None,
-            time_limit: None,
-            queue: None,
-            class: None,
-            is_unprivileged: None,
-            project: None,
-            nice: None,
-        };
+        let request = Request { shape, ttl: Span::secs(1), ..Request::default() };
         let submit = |n| Command::Submit {
             user: "ada".into(),
             request: request.clone(),

@@ -2,10 +2,8 @@
 //!
 //! The rise also waits for every agent that is in touch, since an older agent fails the jobs that need the new format.
 
-use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::io;
-use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 
 use futures_util::future::join_all;
@@ -20,16 +18,6 @@ const INTERVAL: Duration = Duration::from_secs(1);
 /// That of an agent whose reports name none.
 const UNNAMED_FORMAT: u32 = 5;
 
-/// The format that each agent has last reported while the cluster could still rise.
-#[derive(Default)]
-pub struct AgentFormats(Mutex<BTreeMap<NodeName, u32>>);
-
-impl AgentFormats {
-    fn lock(&self) -> MutexGuard<'_, BTreeMap<NodeName, u32>> {
-        self.0.lock().expect("a panic stops the process")
-    }
-}
-
 impl Coordinator {
     fn cluster_format(&self) -> Format {
         self.member.replica.peek(|applied| applied.ledger.format())
@@ -37,22 +25,13 @@ impl Coordinator {
 
     pub(crate) fn note_agents_format(&self, node: &NodeName, format: Option<u32>) {
         if self.cluster_format() < self.member.max_format {
-            self.agent_formats.lock().insert(node.clone(), format.unwrap_or(UNNAMED_FORMAT));
+            self.agent_formats.note(node, format.unwrap_or(UNNAMED_FORMAT).into());
         }
-    }
-
-    /// The nodes whose agents are in touch and are not known to be ready for `format`, each with the format that
-    /// its agent has reported here, if it has.
-    fn nodes_below(&self, format: Format) -> Vec<(NodeName, Option<u32>)> {
-        let (ledger, reported) = (self.member.replica.applied().ledger, self.agent_formats.lock());
-        let in_touch = ledger.nodes("").filter(|it| it.is_in_touch()).map(|it| &it.node.name);
-        let all = in_touch.map(|name| (name.clone(), reported.get(name).copied()));
-        all.filter(|(_, known)| *known < Some(format.into())).collect()
     }
 
     /// Every member reads `format`. `logged` has the nodes that were last named as holding it up.
     async fn raise_unless_agents_are_older(&self, format: Format, logged: &mut String) {
-        let awaited = self.nodes_below(format);
+        let awaited = self.agent_formats.below(format.into(), &self.member.replica.applied().ledger);
         if awaited.is_empty() && self.change_itself(Call::Upgrade(format)).await.is_ok() {
             tracing::info!("every coordinator and agent knows format {format}, so the cluster now uses it");
         }
@@ -95,6 +74,9 @@ impl Coordinator {
                 marked = self.cluster_format();
                 let member = self.member.clone();
                 blocking(move || member.mark(marked)).await?;
+            }
+            if marked >= self.member.max_format {
+                self.agent_formats.clear();
             }
             // A new leader asks at once.
             let _due_anyway = timeout_at(deadline, route.changed()).await;

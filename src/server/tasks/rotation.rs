@@ -30,20 +30,12 @@ const QUIET_PAUSE: Duration = Duration::from_secs(1);
 /// A coordinator that has not answered by now counts as down for this round.
 const PATIENCE: Duration = Duration::from_secs(2);
 
-/// What this coordinator has heard of the others' keys.
+/// What each member has last said of its keys.
 #[derive(Default)]
-pub struct Progress(Mutex<Heard>);
+pub struct MemberKeys(Mutex<BTreeMap<u64, pb::KeyState>>);
 
-#[derive(Default)]
-struct Heard {
-    /// The last answer of each member.
-    members: BTreeMap<u64, pb::KeyState>,
-    /// The revision that each agent has last reported during a rotation.
-    agents: BTreeMap<NodeName, u64>,
-}
-
-impl Progress {
-    fn lock(&self) -> MutexGuard<'_, Heard> {
+impl MemberKeys {
+    fn lock(&self) -> MutexGuard<'_, BTreeMap<u64, pb::KeyState>> {
         self.0.lock().expect("a panic stops the process")
     }
 }
@@ -69,21 +61,21 @@ impl Coordinator {
     pub(crate) fn dashboard_origin(&self, id: u64) -> Option<String> {
         match id == self.config.id {
             true => self.keys.borrow().dashboard.as_ref().map(|dashboard| dashboard.origin.clone()),
-            false => self.progress.lock().members.get(&id)?.dashboard_origin.clone(),
+            false => self.member_keys.lock().get(&id)?.dashboard_origin.clone(),
         }
     }
 
     pub(crate) fn note_agents_ca(&self, node: &NodeName, headers: &HeaderMap) {
         if self.member.replica.peek(|applied| applied.ledger.rotation().is_some()) {
-            self.progress.lock().agents.insert(node.clone(), ca_revision_in(headers).unwrap_or(0));
+            self.agent_ca_revisions.note(node, ca_revision_in(headers).unwrap_or(0));
         }
     }
 
     /// The members that are not known to have reached the rotation's stage.
     pub(crate) fn awaited_coordinators(&self, rotation: &Rotation) -> Vec<u64> {
-        let (members, heard) = (self.member.members().all, self.progress.lock());
+        let (members, heard) = (self.member.members().all, self.member_keys.lock());
         let has_reached = |state: &pb::KeyState| state.revision >= rotation.revision && state.has_key;
-        members.into_keys().filter(|id| !heard.members.get(id).is_some_and(has_reached)).collect()
+        members.into_keys().filter(|id| !heard.get(id).is_some_and(has_reached)).collect()
     }
 
     /// The nodes whose agents are in touch and have not reached the rotation's stage. Agents trust the same
@@ -92,10 +84,7 @@ impl Coordinator {
         if !rotation.waits_for_agents || rotation.stage == RotationStage::Switched {
             return Vec::new();
         }
-        let heard = self.progress.lock();
-        let in_touch = ledger.nodes("").filter(|it| it.is_in_touch());
-        let names = in_touch.map(|state| &state.node.name);
-        names.filter(|name| heard.agents.get(*name) < Some(&rotation.revision)).cloned().collect()
+        self.agent_ca_revisions.below(rotation.revision, ledger).into_iter().map(|(name, _)| name).collect()
     }
 
     /// `certificate` is that of the CA whose key is asked after.
@@ -149,7 +138,7 @@ impl Coordinator {
     async fn survey_keys(&self, id: u64, certificate: Option<&String>) -> Option<()> {
         let state = self.ask_after_keys(id, certificate.cloned()).await?;
         let missing = certificate.filter(|_| !state.has_key);
-        self.progress.lock().members.insert(id, state);
+        self.member_keys.lock().insert(id, state);
         let key = self.key_of(missing?.clone()).await.ok()??;
         self.offer_key(id, KeyedCert { cert: missing?.clone(), key }).await.map(drop)
     }
@@ -180,7 +169,7 @@ impl Coordinator {
             join_all(members.keys().map(|&id| self.survey_keys(id, certificate))).await;
             match &rotation {
                 Some(rotation) => self.advance_if_all_are_ready(rotation).await,
-                None => self.progress.lock().agents.clear(),
+                None => self.agent_ca_revisions.clear(),
             }
             // A long wait for clients needs no haste.
             let now = self.member.replica.peek(|applied| applied.ledger.now());

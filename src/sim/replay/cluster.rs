@@ -208,8 +208,7 @@ impl Cluster {
             self.batch(|planner, baseline| {
                 if !planner.is_mid_pass() {
                     // These agents send no heartbeats, so only the deadlines of leases count.
-                    let is_due = |it: &Ledger| it.next_deadline().is_some_and(|(due, _)| due <= it.now());
-                    while is_due(planner.ledger()) && leader::act_on_deadline(planner, Default::default()) {}
+                    while leader::time_out_lease(planner) {}
                     planner.refill_budget();
                 }
                 match baseline {

@@ -140,15 +140,7 @@ impl<'a> Engine<'a> {
         let is_done = !attempt.is_broken && attempt.saved + *left <= now;
         if is_done || attempt.stop.is_some() {
             let kind = if is_done { EndingKind::Succeeded } else { EndingKind::Failed };
-            let ending = Ending {
-                kind,
-                code: None,
-                message: None,
-                was_noticed: !is_done,
-                ran: None,
-                used: None,
-                killed: None,
-            };
+            let ending = Ending { was_noticed: !is_done, ..Ending::of(kind) };
             self.cluster.apply(parts.map(|part| Command::Finish { part, ending: ending.clone() }))?;
         } else {
             *left = Span(left.0 - (now - attempt.saved).0);

@@ -507,17 +507,13 @@ impl Job {
 }
 
 impl Ending {
+    /// One of which nothing else is known.
+    pub fn of(kind: EndingKind) -> Ending {
+        Ending { kind, code: None, message: None, was_noticed: false, ran: None, used: None, killed: None }
+    }
+
     pub fn lost(message: impl fmt::Display) -> Ending {
-        let message = Some(Text::clip(&message.to_string()));
-        Ending {
-            kind: EndingKind::Lost,
-            code: None,
-            message,
-            was_noticed: false,
-            ran: None,
-            used: None,
-            killed: None,
-        }
+        Ending { message: Some(Text::clip(&message.to_string())), ..Ending::of(EndingKind::Lost) }
     }
 }
 

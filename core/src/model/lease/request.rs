@@ -75,7 +75,7 @@ pub struct Shape {
     pub is_exclusive: Option<bool>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Encode, Decode)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Encode, Decode)]
 pub struct Request {
     #[n(0)]
     pub shape: Shape,

@@ -10,7 +10,7 @@ use std::collections::BTreeSet;
 use super::filter;
 use crate::ledger::{Ledger, NodeState};
 use crate::model::{
-    Availability, Gpu, GpuStatus, NodeStatus, Request, Resources, Shape, Span, State, Time, Unit, UserName,
+    Availability, Gpu, GpuStatus, NodeStatus, Request, Resources, Shape, State, Time, Unit, UserName,
 };
 use crate::schedule::Candidate;
 use crate::schedule::backfill::reservation::{self, BackfillReservation, SPARE_NODES};
@@ -79,20 +79,7 @@ fn status_of(state: &NodeState) -> NodeStatus {
 
 impl<'a> Survey<'a> {
     pub fn of(ledger: &'a Ledger) -> Survey<'a> {
-        let plain_job = Request {
-            shape: Shape::default_job(1),
-            priority: 0,
-            ttl: Span(0),
-            spread: false,
-            name: None,
-            grace: None,
-            time_limit: None,
-            queue: None,
-            class: None,
-            is_unprivileged: None,
-            project: None,
-            nice: None,
-        };
+        let plain_job = Request { shape: Shape::default_job(1), ..Request::default() };
         let nobody = UserName::from("");
         let backfills = foresee_backfill_reservations(&Candidate::new(ledger, &nobody, &plain_job, None));
         Survey { ledger, nobody, plain_job, backfills }
