@@ -92,6 +92,7 @@ fn the_directory_opens_whole_and_is_marked_as_ours(format: u8) {
             open_charge: None,
             unix_ms: ledger.unix_ms(),
             spares: Vec::new(),
+            is_cluster_recovering: false,
         };
         let now = wire::lease_to(view).for_reader(&crate::model::Caller::admin());
         let uuids: Vec<_> = now.devices().map(|(_, device)| device.uuid.clone()).collect();

@@ -8,7 +8,7 @@ use super::{api, as_float};
 use crate::access;
 use crate::model::{
     Caller, Cause, Event, EventKind, Isolation, Lease, LeaseView, Outcome, Slice, Span, State, Victim, Why,
-    count, rely_for,
+    count,
 };
 
 pub fn status_of(lease: &Lease) -> api::LeaseStatus {
@@ -69,7 +69,18 @@ impl LeaseMessage {
 }
 
 pub fn lease_to(
-    LeaseView { lease, now, reason, is_simulated, queue, effective_priority, open_charge, unix_ms, spares }: LeaseView,
+    LeaseView {
+        lease,
+        now,
+        reason,
+        is_simulated,
+        queue,
+        effective_priority,
+        open_charge,
+        unix_ms,
+        spares,
+        ..
+    }: LeaseView,
 ) -> LeaseMessage {
     let public_reason = reason.as_ref().map(|reason| reason.public.clone());
     let obstacle = reason.as_ref().and_then(|reason| reason.obstacle);
@@ -125,10 +136,7 @@ pub fn lease_to(
 
 /// A lease whose TTL this very call has started. No other answer may say how long to rely on it.
 pub fn renewed_to(view: LeaseView, reader: &Caller) -> api::Lease {
-    api::Lease {
-        rely_for_ms: rely_for(&view.lease, view.now).map(Span::as_millis),
-        ..lease_to(view).for_reader(reader)
-    }
+    api::Lease { rely_for_ms: view.rely_for().map(Span::as_millis), ..lease_to(view).for_reader(reader) }
 }
 
 pub fn why_to(why: Why, reader: &Caller) -> api::Explanation {

@@ -1,12 +1,13 @@
 //! The ledger refuses what is unsafe, whatever a leader proposes, and changes nothing then.
 
+use gpulease::leader::Call;
 use gpulease::ledger::{Effects, Ledger, Violation};
 use gpulease::model::{
     Batch, Claim, Command, GpuNeed, LeaseId, Mib, Ppm, Proposal, Request, RequestKey, Resources, Shape,
     Slice, Span, Time,
 };
 
-use crate::cluster::{FOUNDER, node, request};
+use crate::cluster::{Cluster, FOUNDER, acquire, import, lease_in, node, request};
 
 const KEY: RequestKey = RequestKey { id: (1, 1), fingerprint: 1 };
 const GRACE_ENDS: Time = Time(Span::secs(30).0);
@@ -144,4 +145,22 @@ fn an_unsafe_command_ends_its_batch_and_its_epoch() {
         Err(Violation::StaleBatch)
     );
     assert!(ledger.lease(1).unwrap().is_running());
+}
+
+#[test]
+fn nobody_may_rely_on_a_lease_from_a_backup_until_the_cluster_has_recovered() {
+    let mut cluster = Cluster::new();
+    cluster.call("admin", import(vec![node("n", &["T4"])])).unwrap();
+    let granted = lease_in(cluster.call("ada", acquire(request(1, 0))));
+    assert!(granted.rely_for() > Some(Span(0)));
+
+    let (wait, in_2027) = (Span::secs(10), 1_800_000_000_000);
+    cluster.replica.revive(in_2027, wait, 101, gpulease::model::SecretHash([9; 32])).unwrap();
+    cluster.replace_leader(Span(0));
+    let renew = |cluster: &mut Cluster| {
+        lease_in(cluster.call("ada", Call::Renew { lease: granted.lease.id, token: None })).rely_for()
+    };
+    assert_eq!(renew(&mut cluster), Some(Span(0)));
+    cluster.advance_to(cluster.now + wait + Span::secs(1));
+    assert_eq!(renew(&mut cluster), granted.rely_for());
 }

@@ -49,7 +49,7 @@ pub use lease::job::{
 };
 pub use lease::notification::{ArrayReport, FailedMember, News, Notification, Notify, NotifyOn, Recipient};
 pub use lease::past_runs::{JobTraits, PastRun, PastRuns};
-pub use lease::reliance::{less_margins, rely_for};
+pub use lease::reliance::less_margins;
 pub use lease::request::{Ask, GpuNeed, NodeSet, Priority, Request, RequestKey, Shape};
 pub use lease::restart::{Kept, Observation, Observed, Restarts, SlowNode};
 pub use lease::slice::{GpuPart, Isolation, Slice};

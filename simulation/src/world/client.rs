@@ -5,7 +5,6 @@ use std::rc::Rc;
 use gpulease::leader::{Answer, Call, Reply};
 use gpulease::model::{
     Ask, Caller, FencingToken, Holder, LeaseId, LeaseView, RefusalKind, RequestKey, Role, Span, Time,
-    rely_for,
 };
 
 use super::clock::Clock;
@@ -212,9 +211,9 @@ impl Client {
         }
     }
 
-    fn renewed(&mut self, LeaseView { lease, now, .. }: &LeaseView, sent: Time, stage: &mut Stage) {
+    fn renewed(&mut self, view @ LeaseView { lease, .. }: &LeaseView, sent: Time, stage: &mut Stage) {
         let own_time = self.clock.read(stage.now());
-        match (rely_for(lease, *now).zip(lease.held()), &mut self.state) {
+        match (view.rely_for().zip(lease.held()), &mut self.state) {
             (None, State::Holding(_)) => {}
             (None, _) if stage.mishap(20) => self.rest(stage),
             (None, _) if stage.mishap(20) => self.release(lease.id, stage),

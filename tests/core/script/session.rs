@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use gpulease::input::amounts;
 use gpulease::leader::{Answer, Call, Imported, Reply};
-use gpulease::model::{Caller, Holder, LeaseView, Role, Span, rely_for};
+use gpulease::model::{Caller, Holder, Role, Span};
 use gpulease::schedule::preview;
 use gpulease::wire;
 
@@ -125,16 +125,14 @@ impl Session {
             return self.cluster.replace_leader(Span(0));
         }
         for (label, answer) in labels.iter().zip(answers) {
-            let Some(Reply::Lease(LeaseView { lease, now, .. })) = self.reply(label, answer) else {
-                continue;
-            };
+            let Some(Reply::Lease(view)) = self.reply(label, answer) else { continue };
+            let lease = &view.lease;
             if lease.id <= newest {
-                let state = describe(&self.cluster.replica, &lease);
+                let state = describe(&self.cluster.replica, lease);
                 self.say(label, &format!("is answered with lease {}, {state}", lease.id));
             }
             if line.flag("hold") {
-                self.holders
-                    .insert(label.clone(), Holder::new(self.cluster.now, rely_for(&lease, now).unwrap()));
+                self.holders.insert(label.clone(), Holder::new(self.cluster.now, view.rely_for().unwrap()));
             }
         }
     }
@@ -148,7 +146,7 @@ impl Session {
         let answer = self.cluster.call(line.text("as").unwrap_or("ada"), call);
         let changed = self.cluster.commits.iter().any(|commit| !commit.effects.leases.is_empty());
         let Some(Reply::Lease(view)) = self.reply(line.subject, answer) else { return };
-        match (line.verb, rely_for(&view.lease, view.now)) {
+        match (line.verb, view.rely_for()) {
             ("renew", Some(span)) => self.say(line.subject, &format!("renewed; rely on it for {span}")),
             ("renew", None) => self.say(line.subject, "renewed in the queue"),
             _ if changed => {}
@@ -215,7 +213,7 @@ impl Session {
         } else {
             let renew = Call::Renew { lease: self.transcript.id_of(&label), token: None };
             let view = lease_in(self.cluster.call("ada", renew));
-            holder.renewed(now, rely_for(&view.lease, view.now).unwrap(), now);
+            holder.renewed(now, view.rely_for().unwrap(), now);
         }
         self.holders.insert(label, holder);
     }

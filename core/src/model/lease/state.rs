@@ -253,6 +253,8 @@ pub struct LeaseView {
     pub unix_ms: u64,
     /// The nodes that are kept for a job with `--spares`, and whether each is ready.
     pub spares: Vec<(NodeName, bool)>,
+    /// The cluster has lost changes, and waits until nobody can rely on a grant among those.
+    pub is_cluster_recovering: bool,
 }
 
 impl Notice {

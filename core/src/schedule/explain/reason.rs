@@ -26,6 +26,7 @@ pub fn view(ledger: &Ledger, lease: &Arc<Lease>) -> LeaseView {
         unix_ms: ledger.unix_ms(),
         spares: spares::readiness(ledger, &crate::model::SpareOwner::Job(lease.id)).collect(),
         effective_priority: ledger.rules().effective_priority_of(lease),
+        is_cluster_recovering: ledger.recovery().is_some(),
     }
 }
 
@@ -105,6 +106,9 @@ fn of_lease(ledger: &Ledger, lease: &Lease) -> Option<Reason> {
             return Some(after_requeue(lease, awaited(ledger, claim)));
         }
         State::Queued { .. } => return Some(of_pending(ledger, lease, &likely_obstacle(ledger, lease))),
+        State::Running { .. } if lease.job.is_none() && ledger.recovery().is_some() => {
+            Some("its GPUs must not be used until the cluster has recovered".into())
+        }
         State::Running { .. } => {
             let after = ledger.policy().devices.idle_after.filter(|_| lease.is_idle())?;
             Some(format!("its GPUs have been idle for {after}, so it is the first to be preempted"))
