@@ -50,7 +50,7 @@ pub struct History {
     /// What holders that use the client library believed.
     pub beliefs: Vec<Belief>,
     /// Acknowledged writes, one after the other, that show when the cluster was serving.
-    pub probes: Vec<Period>,
+    pub probes: Vec<Probe>,
     pub samples: Vec<Sample>,
     pub faults: Vec<Injection>,
     /// What went wrong outside any call: a crash, or a recovery that never came.
@@ -355,4 +355,13 @@ impl Phase {
     pub fn is_live(self) -> bool {
         !matches!(self, Phase::Ended(_))
     }
+}
+
+/// A write that was acknowledged.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Probe {
+    pub from: Micros,
+    pub until: Micros,
+    /// From its receipt. Each new leader opens a new epoch.
+    pub epoch: Option<u64>,
 }

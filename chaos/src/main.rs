@@ -22,7 +22,7 @@ const EXTRA_LEADER_KILLS: usize = 48;
 ///
 /// Exits with 1 if a checker objects or a planted bug escapes, and with 2 if it could not run.
 #[derive(Parser)]
-#[command(version)]
+#[command(version, args_conflicts_with_subcommands = true)]
 struct Cli {
     #[command(subcommand)]
     command: Option<Command>,

@@ -6,7 +6,7 @@ use crate::history::{Answer, Call, Change, History, MS, Micros, Op, Outcome, Per
 
 /// How long a lease may outlive a deadline, counting only time in which the cluster was serving.
 const LATENESS: Micros = 250 * MS;
-/// Two writes that both finish within this long had no election between them.
+/// Between two writes of one epoch that both finish within this long, the cluster was serving.
 const SERVING_GAP: Micros = 200 * MS;
 /// The cluster's clock drops fractions of a microsecond.
 const ROUNDING: Micros = MS;
@@ -89,7 +89,8 @@ fn renewals<'a>(life: &Life<'a>) -> impl Iterator<Item = &'a Call> {
 
 /// The periods in which one leader was committing writes without a break, so that cluster time ran.
 pub fn served_periods(history: &History) -> Vec<Period> {
-    let streaks = history.probes.chunk_by(|one, next| next.until - one.from < SERVING_GAP);
+    let streaks =
+        history.probes.chunk_by(|one, next| one.epoch == next.epoch && next.until - one.from < SERVING_GAP);
     let periods =
         streaks.map(|streak| Period { from: streak[0].until, until: streak[streak.len() - 1].from });
     periods.filter(|period| period.from < period.until).collect()

@@ -88,7 +88,9 @@ fn correct() -> History {
         members: 3,
         calls,
         sightings: sightings.collect(),
-        probes: (0..200).map(|nth| Period { from: nth * 20 * MS, until: (nth * 20 + 5) * MS }).collect(),
+        probes: (0..200)
+            .map(|nth| Probe { from: nth * 20 * MS, until: (nth * 20 + 5) * MS, epoch: Some(1) })
+            .collect(),
         samples: vec![sample(1, 1), sample(2, 2)],
         ending: Some(ending),
         ..History::default()
@@ -275,6 +277,11 @@ fn outliving_a_ttl_is_caught_unless_the_cluster_was_down() {
         history.probes.drain(50..190);
     };
     assert_eq!(objectors(while_down), ["coverage"]);
+    let between_quick_elections = |history: &mut History| {
+        never_expires(history);
+        history.probes.iter_mut().zip(1..).for_each(|(probe, epoch)| probe.epoch = Some(epoch));
+    };
+    assert_eq!(objectors(between_quick_elections), ["coverage"]);
 }
 
 #[test]

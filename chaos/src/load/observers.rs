@@ -4,11 +4,12 @@ use std::time::Duration;
 
 use anyhow::Result;
 use gpulease::api;
+use gpulease::wire::RECEIPT_HEADER;
 use tokio::time::timeout;
 use tonic::{Code, Status};
 
 use super::{Caller, translate};
-use crate::history::{MemberId, Period, Sample, Sighting};
+use crate::history::{MemberId, Probe, Sample, Sighting};
 use crate::message;
 use crate::wait::pause;
 
@@ -91,9 +92,10 @@ pub async fn probe_forever(caller: Caller) {
         let (from, mut stub) = (caller.recorder.now(), caller.stub(via));
         match timeout(Duration::from_millis(500), stub.import_nodes(api::ImportNodesRequest::default())).await
         {
-            Ok(Ok(_)) => {
-                let until = caller.recorder.now();
-                caller.recorder.history().probes.push(Period { from, until });
+            Ok(Ok(answer)) => {
+                let (until, receipt) = (caller.recorder.now(), answer.metadata().get(RECEIPT_HEADER));
+                let epoch = receipt.and_then(|it| it.to_str().ok()?.split('.').nth(1)?.parse().ok());
+                caller.recorder.history().probes.push(Probe { from, until, epoch });
                 pause(25).await;
             }
             _ => {
