@@ -1,6 +1,6 @@
 //! An admin who changes a random policy while a run goes on, and the wall clock of its calendar.
 
-use gpulease::ledger::Ledger;
+use gpulease::ledger::{Ledger, NodeState};
 use gpulease::model::{
     Class, Name, NodeName, Policy, Queue, QueueChange, Quota, Reservation, Sharing, Span, UserLimits,
     UserName, Window,
@@ -10,9 +10,10 @@ use gpulease::wire;
 use crate::Rng;
 use crate::check::Fact;
 use crate::operator::has_marks;
+use crate::witness::excluded_until;
 
 const SECOND: u64 = 1_000_000;
-/// The last fault has worn off by then, and every node is back.
+/// The last fault has worn off by then.
 const RECOVERY: u64 = 12 * SECOND;
 /// A window lasts whole minutes, so the wall clock skips this much of the one in which it is open.
 const LEAP_MS: u64 = 48_000;
@@ -93,12 +94,14 @@ impl Admin {
         }
         let is_idle = ledger.live_count() > 0
             && ledger.leases(0, false).all(|lease| lease.is_queued() && lease.kept().is_none())
+            && ledger.nodes("").all(NodeState::is_open)
             && !has_marks(ledger);
         let is_stalled = std::mem::replace(&mut self.was_idle, is_idle) && is_idle;
         if !self.has_policy || now < self.storm_ends + RECOVERY || !is_stalled {
             return (None, None);
         }
-        let ready = ledger.queue().filter(|lease| lease.wants_resources()).map(|lease| lease.id).collect();
+        let pending = ledger.queue().filter(|lease| lease.wants_resources());
+        let ready = pending.filter(|it| excluded_until(ledger, it) <= ledger.now()).map(|it| it.id).collect();
         (Some(Fact::Stalled { ready }), Some(self.plain_policy()))
     }
 

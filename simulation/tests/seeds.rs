@@ -34,11 +34,13 @@ fn a_short_set_of_seeds_with_jobs_passes() {
 }
 
 /// A user's job that is put ahead of their own reservation, a holder that aged under an earlier policy, pending
-/// jobs that cannot have their cheapest victim, and black holes by chance.
+/// jobs that cannot have their cheapest victim, black holes by chance, a node that is back late, a job that waits out
+/// an exclusion, and gangs that are cancelled or lose a GPU between two attempts.
 #[test]
 fn seeds_with_rare_events_pass() {
     let runs = [976, 4_285, 5_465, 7_159, 15_041].map(|seed| simulate(seed, false));
-    for run in runs.into_iter().chain([2_382, 3_214].map(|seed| jobs::simulate(seed, false))) {
+    let with_jobs = [2_382, 3_214, 15_701, 27_526, 39_714, 15_914].map(|seed| jobs::simulate(seed, false));
+    for run in runs.into_iter().chain(with_jobs) {
         assert!(run.findings.0.is_empty(), "{:?}", run.findings);
     }
 }

@@ -17,7 +17,7 @@ use gpulease::leader::{Call, Leader, Reply};
 use gpulease::ledger::{Effects, Ledger};
 use gpulease::model::{
     Caller, Command, FORMAT, FencingToken, Heard, Outcome, Policy, Proposal, Report, Revision, Role,
-    SecretHash, Target, Time,
+    SecretHash, Target, Time, limits,
 };
 use gpulease::wire::{self, api};
 
@@ -36,7 +36,10 @@ const MS: u64 = 1_000;
 const STEP: u64 = 20 * MS;
 /// Until then there are faults and new jobs.
 const STORM_ENDS: u64 = 30_000 * MS;
-const TIME_LIMIT: u64 = STORM_ENDS + 600_000 * MS;
+/// All jobs must have ended this long after the storm, or after the last of them had to keep from some place.
+const TIME_TO_FINISH: u64 = 600_000 * MS;
+/// A job keeps from a place for a day at most. This allows for two such days.
+const LAST_EXCLUSION_ENDS: u64 = 2 * limits::RELAPSE.0;
 /// A run is over once all is done and there has been no event for this long.
 const QUIET: u64 = 1_500 * MS;
 
@@ -111,9 +114,12 @@ pub fn simulate(seed: u64, trace: bool) -> Run {
     world.tell(Fact::Fleet(gpus.map(|gpu| (gpu, 1_000_000)).collect()));
     world.ledger.execute(&Command::Upgrade(FORMAT), &mut Effects::default()).expect("a new ledger");
     world.elect();
-    let (mut digest, mut last_event) = (Digest::default(), 0);
+    let (mut digest, mut last_event, mut time_limit) = (Digest::default(), 0, STORM_ENDS + TIME_TO_FINISH);
     while world.now < last_event.max(STORM_ENDS) + QUIET || !world.is_done() {
-        if world.now >= TIME_LIMIT {
+        if world.now.is_multiple_of(1_000 * MS) {
+            time_limit = time_limit.max(world.last_exclusion_ends() + TIME_TO_FINISH);
+        }
+        if world.now >= time_limit {
             let (jobs, has_marks) = (world.ledger.live_count(), operator::has_marks(&world.ledger));
             let marks = if has_marks { "some" } else { "no" };
             let complaint = format!("{jobs} jobs and {marks} marks are left long after the last fault");
@@ -141,6 +147,11 @@ pub fn simulate(seed: u64, trace: bool) -> Run {
 impl World {
     fn is_stormy(&self) -> bool {
         self.now < STORM_ENDS
+    }
+
+    fn last_exclusion_ends(&self) -> u64 {
+        let pending = self.ledger.queue().map(|lease| witness::excluded_until(&self.ledger, lease));
+        pending.max().unwrap_or_default().0.min(LAST_EXCLUSION_ENDS)
     }
 
     fn is_done(&self) -> bool {

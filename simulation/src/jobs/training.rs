@@ -122,11 +122,18 @@ pub(super) fn testify(
     totals.quiet_flags +=
         effects.events.iter().filter(|it| matches!(it.kind, EventKind::Quiet(_))).count() as u64;
     let is_release = |kind: &EventKind| {
-        matches!(kind, EventKind::Displaced { .. } | EventKind::Updated | EventKind::Paused(_))
+        matches!(
+            kind,
+            EventKind::Displaced { .. } | EventKind::Updated | EventKind::Paused(_) | EventKind::Ended(_)
+        )
     };
     let released: Vec<_> =
         effects.events.iter().filter(|it| is_release(&it.kind)).filter_map(|it| it.lease).collect();
     released.iter().for_each(|&job| checkers.released(job));
+    let unsound = ledger.nodes("").filter(|state| !is_unchanged(&state.node.name));
+    unsound.for_each(|state| {
+        checkers.out_of_service(witness::unit_of(&Unit::Node(state.node.name.clone())).node())
+    });
     for (before, after) in &effects.leases {
         let (Some(job), id) = (&after.job, after.id) else { continue };
         let Some(before) = before else {
@@ -211,10 +218,6 @@ pub(super) fn testify(
             }
         }
     }
-    let unsound = ledger.nodes("").filter(|state| !is_unchanged(&state.node.name));
-    unsound.for_each(|state| {
-        checkers.out_of_service(witness::unit_of(&Unit::Node(state.node.name.clone())).node())
-    });
     let is_suspected = |unit: &Unit| {
         ledger.marks(unit).and_then(Marks::in_force).is_some_and(|it| it.is_suspicion.is_some())
     };

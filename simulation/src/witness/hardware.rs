@@ -2,7 +2,7 @@
 
 use gpulease::leader::Call;
 use gpulease::ledger::Ledger;
-use gpulease::model::{self, Cause, Command, Extent, Gpu, GpuNeed, Isolation, Lease, Slice, Then};
+use gpulease::model::{self, Cause, Command, Extent, Gpu, GpuNeed, Isolation, Lease, Slice, Then, Time};
 
 use super::{need_of, number_of, numbers_in};
 use crate::Totals;
@@ -163,4 +163,12 @@ fn rule_of(rule: &model::GpuRule) -> GpuRule {
         max_jobs: rule.max_jobs,
         on_demand: rule.on_demand,
     }
+}
+
+/// Until when a job must keep from some GPU or node, for its own failures or those of its program or user.
+pub fn excluded_until(ledger: &Ledger, lease: &Lease) -> Time {
+    let Some(job) = &lease.job else { return Time(0) };
+    let own = job.avoid.as_deref().into_iter().chain(job.restarts.iter().flat_map(|it| &it.avoided));
+    let all = own.chain(ledger.program_exclusions_of(lease)).chain(ledger.exclusions_of(&lease.user));
+    all.map(|place| place.until).max().unwrap_or_default()
 }

@@ -8,7 +8,7 @@ use gpulease::model::{
     SpareOwner, State,
 };
 
-pub use hardware::{order_in, seats_of, unit_of, units_in};
+pub use hardware::{excluded_until, order_in, seats_of, unit_of, units_in};
 
 use crate::Totals;
 use crate::check::{Class, Ending, Fact, Need, Part, Queue, Reservation, Resource, Rules, Terms};
