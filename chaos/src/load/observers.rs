@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use anyhow::Result;
 use gpulease::api;
-use gpulease::wire::RECEIPT_HEADER;
 use tokio::time::timeout;
 use tonic::{Code, Status};
 
@@ -93,7 +92,7 @@ pub async fn probe_forever(caller: Caller) {
         match timeout(Duration::from_millis(500), stub.import_nodes(api::ImportNodesRequest::default())).await
         {
             Ok(Ok(answer)) => {
-                let (until, receipt) = (caller.recorder.now(), answer.metadata().get(RECEIPT_HEADER));
+                let (until, receipt) = (caller.recorder.now(), answer.metadata().get("gpulease-receipt"));
                 let epoch = receipt.and_then(|it| it.to_str().ok()?.split('.').nth(1)?.parse().ok());
                 caller.recorder.history().probes.push(Probe { from, until, epoch });
                 pause(25).await;
