@@ -39,7 +39,8 @@ fn a_short_set_of_seeds_with_jobs_passes() {
 #[test]
 fn seeds_with_rare_events_pass() {
     let runs = [976, 4_285, 5_465, 7_159, 15_041].map(|seed| simulate(seed, false));
-    let with_jobs = [2_382, 3_214, 15_701, 27_526, 39_714, 15_914].map(|seed| jobs::simulate(seed, false));
+    let with_jobs =
+        [2_382, 3_214, 15_701, 27_526, 39_714, 15_914, 4_420].map(|seed| jobs::simulate(seed, false));
     for run in runs.into_iter().chain(with_jobs) {
         assert!(run.findings.0.is_empty(), "{:?}", run.findings);
     }

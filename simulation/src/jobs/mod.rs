@@ -119,7 +119,9 @@ pub fn simulate(seed: u64, trace: bool) -> Run {
         if world.now.is_multiple_of(1_000 * MS) {
             time_limit = time_limit.max(world.last_exclusion_ends() + TIME_TO_FINISH);
         }
-        if world.now >= time_limit {
+        // A run that has failed already waits for no exclusion.
+        let has_failed = !world.records.findings.0.is_empty();
+        if world.now >= if has_failed { STORM_ENDS + TIME_TO_FINISH } else { time_limit } {
             let (jobs, has_marks) = (world.ledger.live_count(), operator::has_marks(&world.ledger));
             let marks = if has_marks { "some" } else { "no" };
             let complaint = format!("{jobs} jobs and {marks} marks are left long after the last fault");

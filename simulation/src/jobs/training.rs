@@ -117,8 +117,16 @@ pub(super) fn testify(
     let has_changed = |node: &NodeName| {
         earlier.node(node).map(|state| &state.hardware) != ledger.node(node).map(|state| &state.hardware)
     };
-    let is_unchanged =
-        |node: &NodeName| is_sound(earlier, node) && is_sound(ledger, node) && !has_changed(node);
+    // One batch may both drain a node and resume it.
+    let had_upkeep = |node: &NodeName| {
+        effects
+            .events
+            .iter()
+            .any(|it| matches!(&it.kind, EventKind::Upkeep(_, what) if what.contains(&**node)))
+    };
+    let is_unchanged = |node: &NodeName| {
+        is_sound(earlier, node) && is_sound(ledger, node) && !has_changed(node) && !had_upkeep(node)
+    };
     totals.quiet_flags +=
         effects.events.iter().filter(|it| matches!(it.kind, EventKind::Quiet(_))).count() as u64;
     let is_release = |kind: &EventKind| {
