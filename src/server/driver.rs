@@ -23,7 +23,7 @@ use crate::leader::{Answer, Call, Leader, MAX_AHEAD};
 use crate::ledger::Violation;
 use crate::metrics::METRICS;
 use crate::model::planted::Bug;
-use crate::model::{Caller, Format, Proposal, SecretHash, Span, Time};
+use crate::model::{BASE_FORMAT, Caller, Format, Proposal, SecretHash, Span, Time};
 use crate::raft::{Member, Payload, Types};
 use crate::schedule::Standby;
 use crate::wire::unavailable;
@@ -226,12 +226,13 @@ impl Driver {
             }
         };
         let (standby, ledger) = (self.take_standby().await, self.member.replica.applied().ledger);
-        let now = self.now();
+        // A new cluster's first leader may be replaced before it has committed a batch.
+        let (now, is_new) = (self.now(), ledger.format() == BASE_FORMAT && ledger.now() == Time(0));
         // Indexing a large fleet takes longer than a heartbeat.
         let index = move || (ledger.epoch() == epoch).then(|| Leader::from_standby(standby, ledger, now));
         let mut leader = spawn_blocking(index).await.ok()??;
         // The founders of a cluster are of one build, and may not all have started yet.
-        if epoch == 1 {
+        if is_new {
             leader.submit(
                 Caller::coordinator(),
                 Call::Upgrade(self.member.max_format),
