@@ -78,7 +78,10 @@ pub fn all() -> impl Iterator<Item = (&'static str, Place)> {
 pub async fn in_a_gang(bug: &str, binary: &Path, out: &Path) -> Result<Vec<String>> {
     let setup = Setup { plant: Some(bug.into()), ..Setup::new(binary.into(), 3) };
     let violations = crate::jobs::gangs::run(&setup, &out.join(bug), 1).await?.violations;
-    Ok(violations.iter().filter_map(|violation| Some(violation.split_once(':')?.0.into())).collect())
+    let mut checkers: Vec<_> =
+        violations.iter().filter_map(|violation| Some(violation.split_once(':')?.0.to_owned())).collect();
+    checkers.dedup();
+    Ok(checkers)
 }
 
 /// The checkers that object to `bug`, or none if it escaped.

@@ -6,6 +6,7 @@
 //! - `false-hang`: the gang is stopped as hung only when it has hung, though two of its ranks never print.
 //! - `in-between`: a restart keeps every sound node at its rank, and the older job gets none of them.
 //! - `spare`: that job, which has a long grace, does not get the spare.
+//! - `recovery`: after each fault, the gang runs again.
 //! - `tokens`: each attempt has a greater fencing token.
 //! - `topology`: no replacement is in the other rack.
 //! - `drain-late`: the gang leaves a drained node at its next checkpoint.
@@ -105,7 +106,13 @@ async fn play(fleet: &mut Fleet) -> Result<()> {
         lent.context("spare")?;
         play.survive(fault).await?;
     }
+    // Until now the borrower has kept the older job from the spare in any case.
     play.fleet.client.cancel(borrower, false).await?;
+    let has_left = async || {
+        (play.fleet.client.lease(borrower).await.ok()?.status() == api::LeaseStatus::Ended).then_some(())
+    };
+    wait::until("the borrower to leave", has_left).await?;
+    play.check_waiter("spare").await?;
     play.let_go().await?;
     play.crash_until_it_ends().await
 }
@@ -172,7 +179,7 @@ impl Play<'_> {
             ((is_there && all_run) || has_gone_wrong || gang.status() == api::LeaseStatus::Ended)
                 .then_some(gang)
         };
-        let gang = wait::until(&format!("attempt {attempt}"), has_started).await?;
+        let gang = wait::until(&format!("attempt {attempt}"), has_started).await.context("recovery")?;
         let hangs = past(&gang).iter().filter(|attempt| attempt.reason.starts_with("hung")).count();
         ensure!(hangs <= self.hangs, "false-hang: the gang was stopped while its first rank printed");
         if is_running(&gang) && is_new {
