@@ -1,6 +1,7 @@
 //! Tries a call on one coordinator after another.
 
 mod lookout;
+mod patience;
 
 use std::collections::BTreeSet;
 use std::pin::pin;
@@ -20,8 +21,9 @@ use crate::wire::{
     self, CA_HEADER, CA_REVISION_HEADER, GENERATION_HEADER, LEADER_HEADER, MEMBERS_HEADER, RECEIPT_HEADER,
 };
 pub(super) use lookout::Lookout;
+use patience::Patience;
 
-/// How long the first try may take. It doubles with each round, so that a slow cluster is not flooded.
+/// How long the first try may take.
 const PATIENCE: Duration = Duration::from_secs(1);
 /// A try is slow after this long, or after a tenth of its time if that is more. See [`lookout`].
 const QUIET: Duration = Duration::from_millis(100);
@@ -63,12 +65,13 @@ impl Client {
         let started = Instant::now();
         let held_back = if let Kind::Poll(wait) = kind { wait } else { Duration::ZERO };
         let deadline = started + self.timeout + held_back;
-        let mut patience = PATIENCE.min(self.timeout / 3).max(self.least_patience);
+        let mut patience =
+            Patience::new(PATIENCE.min(self.timeout / 3).max(self.least_patience), self.timeout);
         let (mut may_have_taken_effect, mut cause) = (false, None);
         let (mut waited, mut untrusted) = (self.timeout, BTreeSet::new());
         let mut at = self.shared.current.load(Relaxed);
         if let Kind::Slow(skipped) = kind {
-            (patience, at) = (self.timeout, at + skipped);
+            (patience.time, at) = (self.timeout, at + skipped);
         }
         for tries in 1.. {
             let endpoints = self.shared.endpoints.list();
@@ -76,8 +79,8 @@ impl Client {
             let address = &link.address;
             let request = self.request(message.clone());
             let (sent, sent_at) = (clock::now(), Instant::now());
-            let give_up = deadline.min(sent_at + patience + held_back);
-            let quiet = QUIET.max(patience / 10).max(self.least_patience).max(link.lookout.usual_wait());
+            let give_up = deadline.min(sent_at + patience.time + held_back);
+            let quiet = QUIET.max(patience.time / 10).max(self.least_patience).max(link.lookout.usual_wait());
             // The other kinds are slow by nature, so their silence is no reason to ask.
             let is_prompt = matches!(kind, Kind::Change | Kind::Read);
             let mut is_replaced = false;
@@ -128,10 +131,8 @@ impl Client {
             } else if is_telling || cause.is_none() {
                 cause = Some(format!("{address}: {}", wire::root_cause(&status)));
             }
+            patience.note_failure(&status, endpoints.len());
             let pause = wire::retry_after(&status).unwrap_or_else(|| {
-                if tries % endpoints.len() == 0 {
-                    patience = (patience * 2).min(self.timeout);
-                }
                 if is_replaced {
                     at = self.shared.current.load(Relaxed);
                     return Duration::ZERO;
