@@ -39,6 +39,10 @@ impl Loss {
     pub fn inflict(self, pid: Pid) -> Result<Lost> {
         kill(pid, if self == Loss::Kill { Signal::SIGKILL } else { Signal::SIGSTOP })?;
         let mut lost = Lost { stopped: (self != Loss::Kill).then_some(pid), deaf_sockets: Vec::new() };
+        // A signal takes a moment, in which the leader could still answer.
+        while self != Loss::Kill && !has_stopped(pid)? {
+            std::thread::yield_now();
+        }
         if self == Loss::Vanish {
             let mut drop_all = [libc::sock_filter { code: libc::BPF_RET as u16, jt: 0, jf: 0, k: 0 }];
             let program = libc::sock_fprog { len: 1, filter: drop_all.as_mut_ptr() };
@@ -62,6 +66,11 @@ impl Drop for Lost {
     }
 }
 
+fn has_stopped(pid: Pid) -> Result<bool> {
+    let threads = procfs::process::Process::new(pid.as_raw())?.tasks()?;
+    Ok(threads.filter_map(|thread| thread.ok()?.stat().ok()).all(|stat| stat.state == 'T'))
+}
+
 /// One descriptor for each socket.
 fn sockets_of(pid: Pid) -> io::Result<Vec<OwnedFd>> {
     // SAFETY: both system calls take numbers alone, and return a new descriptor.
@@ -76,11 +85,7 @@ fn sockets_of(pid: Pid) -> io::Result<Vec<OwnedFd>> {
             && name.to_string_lossy().starts_with("socket:")
             && let Ok(number) = entry.file_name().to_string_lossy().parse()
         {
-            match open(libc::SYS_pidfd_getfd, process.as_raw_fd(), number) {
-                // It was closed before the process had stopped.
-                Err(Errno::EBADF) => {}
-                socket => drop(sockets.insert(name, socket?)),
-            }
+            sockets.insert(name, open(libc::SYS_pidfd_getfd, process.as_raw_fd(), number)?);
         }
     }
     Ok(sockets.into_values().collect())
