@@ -61,7 +61,8 @@ mod tests {
     #[test]
     fn a_slow_leader_that_is_full_of_the_calls_own_tries_is_waited_for() {
         let delays = (1_000..=10_000).step_by(50).map(Duration::from_millis);
-        assert_eq!(delays.filter(|&delay| !is_answered_in_time(delay)).collect::<Vec<_>>(), []);
+        let unanswered: Vec<_> = delays.filter(|&delay| !is_answered_in_time(delay)).collect();
+        assert!(unanswered.is_empty(), "no answer from a leader that takes {unanswered:?}");
     }
 
     #[test]
