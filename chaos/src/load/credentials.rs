@@ -6,7 +6,7 @@ use std::task::{Context, Poll};
 
 use anyhow::Result;
 use tonic::body::Body;
-use tonic::codegen::http::{HeaderValue, Request, Response};
+use tonic::codegen::http::{HeaderMap, HeaderValue, Request, Response};
 use tonic::codegen::{BoxFuture, Service};
 use tonic::transport::{Channel, Error};
 
@@ -19,6 +19,11 @@ pub struct Receipt(Arc<Mutex<Option<HeaderValue>>>);
 /// Receipts are ordered by their first three numbers.
 fn place_of(receipt: &HeaderValue) -> Vec<u64> {
     receipt.to_str().unwrap_or_default().split('.').take(3).filter_map(|number| number.parse().ok()).collect()
+}
+
+/// The epoch of the leader that gave an answer, which is the second number of its receipt.
+pub fn epoch_in(headers: &HeaderMap) -> Option<u64> {
+    place_of(headers.get(HEADER)?).get(1).copied()
 }
 
 #[derive(Clone)]

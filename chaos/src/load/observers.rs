@@ -7,6 +7,7 @@ use gpulease::api;
 use tokio::time::timeout;
 use tonic::{Code, Status};
 
+use super::credentials::epoch_in;
 use super::{Caller, translate};
 use crate::history::{MemberId, Probe, Sample, Sighting};
 use crate::message;
@@ -92,8 +93,7 @@ pub async fn probe_forever(caller: Caller) {
         match timeout(Duration::from_millis(500), stub.import_nodes(api::ImportNodesRequest::default())).await
         {
             Ok(Ok(answer)) => {
-                let (until, receipt) = (caller.recorder.now(), answer.metadata().get("gpulease-receipt"));
-                let epoch = receipt.and_then(|it| it.to_str().ok()?.split('.').nth(1)?.parse().ok());
+                let (until, epoch) = (caller.recorder.now(), epoch_in(answer.metadata().as_ref()));
                 caller.recorder.history().probes.push(Probe { from, until, epoch });
                 pause(25).await;
             }
